@@ -1,0 +1,1 @@
+"""Exports for other tools, found through the entry-point group `nndump.converters`."""

@@ -1,0 +1,5 @@
+"""`python -m nndump`."""
+
+from nndump.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Matching, metrics, locating, causes and timing: core objects in, frozen results out."""

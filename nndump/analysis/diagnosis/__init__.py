@@ -1,0 +1,1 @@
+"""Noise or fault, at which layer and why, by replaying the network."""

@@ -1,0 +1,1 @@
+"""The public functions: open paths, run replay and analysis, return results."""

@@ -1,0 +1,1 @@
+"""A dump directory: its file names, scanning, renaming and writing."""

@@ -1,0 +1,65 @@
+"""What a dump directory holds. Tensor values are read only when asked for."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nndump.core.graph import Graph, Port
+from nndump.core.tensor import Tensor, TensorInfo
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something missing, cut short, orphaned or contradictory."""
+
+    message: str  # One line that names the file and the cause.
+    path: Path | None = None
+    blocking: bool = True  # Data is missing or cannot be trusted, so no verdict can be a pass.
+
+
+@dataclass(frozen=True, eq=False)
+class StoredTensor:
+    """A tensor that has not been read yet. `load()` reads it afresh each time, and may raise NndumpError."""
+
+    name: str  # "Input0", "Output1", a file's stem or a layer's name.
+    info: TensorInfo  # What the header and the network say.
+    load: Callable[[], Tensor] = field(repr=False)
+    path: Path | None = None
+    whole_file: bool = False  # `path` holds this tensor alone, so equal bytes mean equal stored values.
+    guid: int | None = None  # This and the next two are for a Debug layer's record.
+    slot: int = 0
+    iteration: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """One inference. Inputs and outputs are keyed by their position in the network."""
+
+    number: int | None  # The support library numbers no requests.
+    inputs: Mapping[int, StoredTensor] = field(default_factory=dict)
+    outputs: Mapping[int, StoredTensor] = field(default_factory=dict)
+    layers: Mapping[Port, StoredTensor] = field(default_factory=dict)  # Keyed by ports of `Network.graph`.
+
+    @property
+    def warmup(self) -> bool:
+        return self.number == 0
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    id: int
+    requests: tuple[Request, ...] = ()
+    graph: Graph | None = None  # The model joined to the DOT, or whichever of them can be trusted.
+    optimized: Graph | None = None  # The DOT as it is, with fused, copy and Debug layers.
+    model_path: Path | None = None
+    dot_path: Path | None = None
+    profile_path: Path | None = None
+    problems: tuple[Problem, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Capture:
+    path: Path
+    networks: tuple[Network, ...] = ()
+    loose: tuple[StoredTensor, ...] = ()  # Tensors of no network: .npy and raw files, and unassigned layer values.
+    problems: tuple[Problem, ...] = ()  # Those of no one network.

@@ -1,0 +1,121 @@
+"""A network, the same whatever file it came from. docs/graph-model.md lists layer types, parameters and weights."""
+
+import heapq
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from nndump.core.errors import NndumpError
+from nndump.core.tensor import Tensor, TensorInfo
+
+PLUMBING = frozenset({"Debug", "MemCopy", "MemImport", "ConvertFp32ToFp16", "ConvertFp16ToFp32"})
+"""Layer types that the optimizer adds, which pass their input on."""
+
+
+class Port(NamedTuple):
+    """One output of one layer."""
+
+    layer: int
+    slot: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    id: int  # Unique in its graph, and meaningless outside it.
+    type: str
+    name: str = ""
+    inputs: tuple[Port, ...] = ()
+    outputs: tuple[TensorInfo, ...] = ()
+    params: Mapping[str, Any] = field(default_factory=dict)
+    weights: Mapping[str, Tensor] = field(default_factory=dict)
+    guid: int | None = None  # The DOT node that computes this layer. Fused layers share one.
+    backend: str | None = None
+    fused: bool = False  # The optimizer merged it into a later layer, so its output never existed on the device.
+    half: bool = False  # Declared float32, but the optimizer made it run in float16.
+
+    @property
+    def label(self) -> str:
+        """How messages name the layer: `Convolution2d #29 "stem"`."""
+        number = f"#{self.guid}" if self.guid is not None else f"at index {self.id}"
+        return f'{self.type} {number} "{self.name}"' if self.name else f"{self.type} {number}"
+
+
+class Graph:
+    """Layers in an order in which they can run. Iterate over it, or index it by layer id."""
+
+    def __init__(self, layers: Iterable[Layer], *, structure_only: bool = False) -> None:
+        given = list(layers)
+        self.structure_only = structure_only  # Read from DOT alone: no types and no weights.
+        self._layers = {layer.id: layer for layer in given}
+        if len(self._layers) != len(given):
+            raise NndumpError("two layers have the same index.")
+        self._consumers: dict[int, list[Layer]] = {layer.id: [] for layer in given}
+        for layer in given:
+            for port in layer.inputs:
+                if port.layer not in self._layers or port.slot >= len(self._layers[port.layer].outputs):
+                    raise NndumpError(f"{layer.label} reads output {port.slot} of layer {port.layer}, which is absent.")
+            for source in {port.layer for port in layer.inputs}:
+                self._consumers[source].append(layer)
+        self.layers: tuple[Layer, ...] = self._in_running_order(given)
+
+    def _in_running_order(self, given: list[Layer]) -> tuple[Layer, ...]:
+        position = {layer.id: index for index, layer in enumerate(given)}
+        waiting = {layer.id: len({port.layer for port in layer.inputs}) for layer in given}
+        ready = [position[layer.id] for layer in given if not layer.inputs]
+        order = []
+        while ready:
+            order.append(given[heapq.heappop(ready)])
+            for consumer in self._consumers[order[-1].id]:
+                waiting[consumer.id] -= 1
+                if not waiting[consumer.id]:
+                    heapq.heappush(ready, position[consumer.id])
+        if len(order) < len(given):
+            stuck = next(layer for layer in given if waiting[layer.id])
+            raise NndumpError(f"the layers form a cycle, at or before {stuck.label}.")
+        return tuple(order)
+
+    def __iter__(self) -> Iterator[Layer]:
+        return iter(self.layers)
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __getitem__(self, layer_id: int) -> Layer:
+        return self._layers[layer_id]
+
+    def __repr__(self) -> str:
+        return f"<Graph of {len(self)} layers>"
+
+    @property
+    def inputs(self) -> tuple[Layer, ...]:
+        """Input layers, in the order of their dumps."""
+        return self._bound("Input")
+
+    @property
+    def outputs(self) -> tuple[Layer, ...]:
+        """Output layers, in the order of their dumps. Each has one input and no output."""
+        return self._bound("Output")
+
+    def _bound(self, kind: str) -> tuple[Layer, ...]:
+        layers = [layer for layer in self.layers if layer.type == kind]
+        return tuple(sorted(layers, key=lambda layer: layer.params.get("binding", 0)))
+
+    def info(self, port: Port) -> TensorInfo:
+        return self._layers[port.layer].outputs[port.slot]
+
+    def consumers(self, layer_id: int) -> tuple[Layer, ...]:
+        return tuple(self._consumers[layer_id])
+
+    def downstream(self, *layer_ids: int) -> set[int]:
+        """Ids of these layers and of all that they feed."""
+        found, pending = set(layer_ids), list(layer_ids)
+        while pending:
+            fresh = {layer.id for layer in self._consumers[pending.pop()]} - found
+            found |= fresh
+            pending.extend(fresh)
+        return found
+
+    def replacing(self, *layers: Layer) -> "Graph":
+        """A copy in which these layers take the place of those with the same ids."""
+        merged = self._layers | {layer.id: layer for layer in layers}
+        return Graph(merged.values(), structure_only=self.structure_only)

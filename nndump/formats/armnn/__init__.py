@@ -1,0 +1,1 @@
+"""Arm NN's serialized networks."""

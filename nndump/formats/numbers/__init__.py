@@ -1,0 +1,1 @@
+"""Number text to arrays, and back."""

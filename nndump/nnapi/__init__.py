@@ -1,0 +1,1 @@
+"""NNAPI's operands, model summaries, memory pools and accuracy criteria."""

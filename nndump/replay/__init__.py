@@ -1,0 +1,1 @@
+"""Runs a Graph in numpy, independent of any driver's kernels."""

@@ -1,0 +1,50 @@
+"""Runs a graph layer by layer, on real values in float64."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from nndump.core import FloatArray, Graph, Layer, Port
+from nndump.replay.layers import UnsupportedLayer, compute
+from nndump.replay.rounding import narrowed, round_output
+
+Finish = Callable[[Layer, int, list[FloatArray], FloatArray], FloatArray]
+"""Given a layer, an output slot, the layer's inputs and that output's exact values, gives the values to store."""
+
+
+def as_declared(layer: Layer, slot: int, inputs: list[FloatArray], exact: FloatArray) -> FloatArray:
+    """Round once, to the output's own type."""
+    return round_output(layer, slot, exact)
+
+
+@dataclass(frozen=True)
+class Replay:
+    values: dict[Port, FloatArray] = field(default_factory=dict)
+    unsupported: dict[int, str] = field(default_factory=dict)  # Layer id -> why. What they feed has no values.
+
+
+def input_ports(graph: Graph, inputs: Mapping[int, FloatArray]) -> dict[Port, FloatArray]:
+    """Values keyed by the position of their input, keyed instead as `replay` takes them."""
+    return {Port(layer.id): inputs[index] for index, layer in enumerate(graph.inputs) if index in inputs}
+
+
+def replay(layers: Iterable[Layer], given: Mapping[Port, FloatArray], finish: Finish = as_declared) -> Replay:
+    """Run `layers`, which are in running order, on the `given` values of inputs and of any earlier layers.
+
+    Pass a whole graph, or only the layers downstream of a change together with the values of an earlier replay.
+    """
+    result = Replay(dict(given))
+    for layer in layers:
+        if layer.type in ("Input", "Output") or not all(port in result.values for port in layer.inputs):
+            continue
+        inputs = [result.values[port] for port in layer.inputs]
+        with np.errstate(all="ignore"):
+            try:
+                outputs = compute(*narrowed(layer, inputs))
+            except UnsupportedLayer as error:
+                result.unsupported[layer.id] = str(error)
+                continue
+            for slot, exact in enumerate(outputs):
+                result.values[Port(layer.id, slot)] = finish(layer, slot, inputs, exact)
+    return result

@@ -1,0 +1,1 @@
+"""What each layer computes: one module a family."""
