@@ -29,6 +29,7 @@ _HOMES = {
     "check": "api.checking",
     "convert": "api.converting",
     "diff": "api.diffing",
+    "export": "api.exporting",
     "graph": "api.graphs",
     "load": "api.tensors",
     "load_graph": "api.graphs",
@@ -63,6 +64,7 @@ __all__ = [
     "check",
     "convert",
     "diff",
+    "export",
     "graph",
     "load",
     "load_graph",
@@ -81,6 +83,7 @@ if TYPE_CHECKING:
     from nndump.api.converters import Converter
     from nndump.api.converting import convert
     from nndump.api.diffing import diff
+    from nndump.api.exporting import export
     from nndump.api.graphs import graph, load_graph
     from nndump.api.profiling import profile
     from nndump.api.running import Model, load_model, run

@@ -1,0 +1,34 @@
+"""Any table of a result as CSV."""
+
+import csv
+import io
+from pathlib import Path
+from typing import Any
+
+from nndump.analysis.results import Comparison
+from nndump.api.converters import Converter
+from nndump.formats.files import atomic_write
+from nndump.report.tables import Table, result_table
+from nndump.report.terminal import printable
+
+
+def write(subject: Any, path: Path, force: bool) -> list[Path]:
+    table = subject if isinstance(subject, Table) else result_table(subject)
+    text = io.StringIO()
+    csv.writer(text).writerows([map(_cell, row) for row in (table.columns, *table.rows)])
+    with atomic_write(path, force=force) as file:
+        file.write(text.getvalue().encode())
+    return [path]
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, tuple):
+        return str([int(number) for number in value])
+    if not isinstance(value, str):
+        return value
+    # A spreadsheet would run such text as a formula. The apostrophe makes it text again.
+    guard = "'" if value.lstrip().startswith(("=", "+", "-", "@")) else ""
+    return guard + printable(value)
+
+
+CONVERTER = Converter((".csv",), (Table, Comparison), write)
