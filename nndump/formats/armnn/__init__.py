@@ -1,1 +1,5 @@
-"""Arm NN's serialized networks."""
+"""Arm NN's serialized network."""
+
+from nndump.formats.armnn.reader import read_armnn
+
+__all__ = ["read_armnn"]

@@ -1,0 +1,72 @@
+"""DOT text as nodes and edges. Arm NN's is scanned by line: it can be invalid DOT, and pydot takes seconds."""
+
+import re
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from nndump.core import FormatError, TensorInfo
+from nndump.core.limits import MAX_ELEMENTS, MAX_LAYERS, MAX_RANK
+from nndump.formats.dot.labels import Label, parse_label
+
+_OPENING = re.compile(r'^[ \t]*digraph Optimized \{\s*node \[shape="record"\];', re.MULTILINE)
+_NODE = re.compile(r'(\d{1,20}) \[label="\{(.*)', re.DOTALL)
+_EDGE = re.compile(r"(\d{1,20}) -> (\d{1,20})(?: \[label=< (\[[^\]]*\]) >\])?;")
+_NODE_END = '}"];'
+
+
+class Edge(NamedTuple):
+    source: int
+    target: int
+    info: TensorInfo
+
+
+Statements = tuple[dict[int, Label], list[Edge]]
+
+
+def scan_armnn(path: Path, text: str) -> Statements | None:
+    """None if Arm NN did not write this text."""
+    opening = _OPENING.search(text)
+    if not opening:
+        return None
+    nodes: dict[int, Label] = {}
+    edges: list[Edge] = []
+    number = text.count("\n", 0, opening.end()) + 1
+    lines = enumerate(text[opening.end() :].split("\n"), number)
+    for number, raw in lines:
+        line = raw.strip()
+        try:
+            if edge := _EDGE.fullmatch(line):
+                edges.append(Edge(int(edge[1]), int(edge[2]), shape_info(edge[3] or "")))
+            elif node := _NODE.match(line):
+                parts = [node[2]]
+                while not parts[-1].endswith(_NODE_END):  # A name may hold a line break.
+                    if part := next(lines)[1].rstrip():
+                        parts.append(part)
+                if int(node[1]) in nodes:
+                    raise ValueError(f"node {node[1]} is there twice")
+                if len(nodes) == MAX_LAYERS:
+                    raise ValueError(f"the limit is {MAX_LAYERS:,} layers")
+                nodes[int(node[1])] = parse_label("\n".join(parts).removesuffix(_NODE_END))
+            elif line == "}":
+                return nodes, edges
+            elif line and not line.startswith(("edge [", "//", "#")):
+                if text.rstrip().endswith("\n}"):
+                    return None  # Whole, but edited by hand or by another tool.
+                break
+        except StopIteration:
+            break
+        except ValueError as error:
+            raise FormatError(path, f"cannot be read: {error}.", f"line {number}") from error
+    raise FormatError(path, "ends before the graph does; the file was cut short.", f"line {number}")
+
+
+@lru_cache(maxsize=1024)
+def shape_info(text: str) -> TensorInfo:
+    """From `[1,?,4]`. Other text, such as `[Dimensionality Not Specified]`, is an unknown rank."""
+    if not re.fullmatch(r"\[(\d+|\?)(, ?(\d+|\?))*\]", text):
+        return TensorInfo(None)
+    info = TensorInfo(tuple(None if "?" in size else int(size) or None for size in text[1:-1].split(",")))
+    if len(info.shape or ()) > MAX_RANK or (info.size or 0) > MAX_ELEMENTS:
+        raise ValueError(f"a shape is past the limits of {MAX_RANK} axes and {MAX_ELEMENTS:,} elements")
+    return info
