@@ -19,6 +19,13 @@ class Port(NamedTuple):
     slot: int = 0
 
 
+class Operator(NamedTuple):
+    """An operator of a .tflite model, as profilers name it."""
+
+    position: int
+    name: str  # `CONV_2D`, or a custom operator's own name.
+
+
 @dataclass(frozen=True, eq=False)
 class Layer:
     id: int  # Unique in its graph, and meaningless outside it.
@@ -32,6 +39,7 @@ class Layer:
     backend: str | None = None
     fused: bool = False  # The optimizer merged it into a later layer, so its output never existed on the device.
     half: bool = False  # Declared float32, but the optimizer made it run in float16.
+    operator: Operator | None = None  # Where it came from. An operator and its fused activation share one.
 
     @property
     def label(self) -> str:

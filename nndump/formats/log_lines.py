@@ -18,7 +18,7 @@ _CLOCK = r"\d{1,2}:\d\d:\d\d(?:[.,:]\d+)?"
 _STAMP = rf"(?:(?:\d{{4}}[-/])?\d\d[-/]\d\d[ T])?{_CLOCK}(?:Z| ?[-+]\d\d:?\d\d)?"
 _WHEN = rf"\s*(?:{_STAMP}|\d+\.\d{{3,9}})"  # `-v epoch` and `-v monotonic` print seconds.
 _PID, _TID, _LEVEL = r"(?P<pid>\d{1,9})", r"(?P<tid>\d{1,9})", "[VDIWEFA]"
-_TAG = r"(?P<tag>\S.{0,99}?)"
+_TAG = r"(?P<tag>\S(?:(?!: ).){0,99}?)"
 _LOGCAT = [
     re.compile(form)
     for form in (

@@ -1,0 +1,107 @@
+"""The result of `profile`. Every duration is in `Timing.unit`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from nndump.core import Graph
+from nndump.core.profile import Counter, Profile
+
+
+@dataclass(frozen=True)
+class Spread:
+    """One figure over the runs."""
+
+    median: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class LayerTime:
+    index: int  # In the order of execution.
+    name: str  # As the profile has it.
+    label: str  # For people: `Convolution2d #29 "stem"` once joined to a graph.
+    type: str
+    backend: str  # Empty if unknown.
+    role: str  # compute, copy, conversion, debug, wait or enclosing.
+    time: Spread | None  # None if no run measured it.
+    share: float | None  # Of the sum of all layers, from 0 to 1.
+    warmup: float | None = None
+    waiting: float = 0  # For the GPU. It is part of `time` only where the role is `wait`.
+    layer_id: int | None = None  # In `Timing.graph`: the layer whose output this computes.
+    layer_ids: tuple[int, ...] = ()  # That layer, and those that were fused into it or delegated with it.
+    guid: int | None = None
+    shape: tuple[int | None, ...] | None = None  # Of its first output.
+    macs: int | None = None
+    ops: int | None = None
+    macs_per_second: float | None = None
+    macs_per_cycle: float | None = None
+    counters: tuple[Counter, ...] = ()  # Medians.
+
+
+@dataclass(frozen=True)
+class GroupTime:
+    """All layers of one type or one backend, or all launches of one kernel."""
+
+    name: str
+    count: int
+    time: Spread
+    share: float | None
+    macs: int | None = None
+
+
+@dataclass(frozen=True)
+class Change:
+    """A layer, or the total, in the baseline and now. One side is None for a layer that only the other has."""
+
+    label: str
+    before: float | None
+    after: float | None
+    difference: float
+    percent: float | None
+    within_spread: bool = False  # The two sides' runs overlap, so it may be chance.
+
+
+@dataclass(frozen=True)
+class Regression:
+    """A profile against a baseline."""
+
+    baseline: Profile = field(repr=False)
+    total: Change
+    layers: tuple[Change, ...]  # The greatest slowdown first.
+    fail_over: float | None = None
+    failed: bool = False  # The total grew by more than `fail_over` percent.
+    incomplete: bool = False  # One side has no whole run, so its total is only a part.
+
+
+@dataclass(frozen=True, eq=False)
+class Timing:
+    """Where the time goes. `profile` holds each run as it was read, and the rest sums up those after the warm-up."""
+
+    profile: Profile = field(repr=False)
+    unit: str  # The profile's own, or `ms` where a clock turned cycles or ticks into time.
+    runs: int = 0  # How many the figures cover.
+    incomplete: bool = False  # None of them is whole.
+    total: Spread | None = None  # The sum of the layers, or the source's total where it has no layers.
+    reported: Spread | None = None  # The source's own total.
+    warmup: float | None = None
+    layers: tuple[LayerTime, ...] = field(default=(), repr=False)
+    types: tuple[GroupTime, ...] = field(default=(), repr=False)  # These four are sorted, slowest first.
+    backends: tuple[GroupTime, ...] = field(default=(), repr=False)
+    kernels: tuple[GroupTime, ...] = field(default=(), repr=False)
+    overhead: tuple[GroupTime, ...] = field(default=(), repr=False)  # Copies, conversions and Debug layers.
+    waiting: float = 0
+    macs: int | None = None
+    ops: int | None = None
+    counters: tuple[Counter, ...] = ()  # Medians.
+    derived: Mapping[str, float] = field(default_factory=dict)  # Rates, and what follows from a PMU's counters.
+    clock_hz: float | None = None
+    graph: Graph | None = None
+    joined_by: str | None = None  # guid, order or index; None if the layers are not joined to `graph`.
+    against: Regression | None = None
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def ranked(self) -> tuple[LayerTime, ...]:
+        """The layers, slowest first."""
+        return tuple(sorted(self.layers, key=lambda layer: (layer.share is None, -(layer.share or 0))))
