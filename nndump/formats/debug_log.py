@@ -1,0 +1,106 @@
+"""Layer values as Arm NN's Debug layers print them: in a log of stdout, or one to a .numpy file."""
+
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from nndump.core import FormatError, Problem, Tensor, TensorInfo
+from nndump.formats.hints import checked_shape
+from nndump.formats.text_values import Text, as_tensor, padded
+
+_HEAD_BYTES = 4096
+_START = re.compile(rb'\{ *"layer(?:Guid)?" *:', re.I)
+# Names are not escaped, so only the text after one tells where it ends.
+_NAME = rb'"(?P<name>(?:(?!\{ *"layer(?:Guid)?" *:).)*?)"'
+_HEADER = re.compile(
+    rb'\{ *(?:"layerGuid": *(?P<guid>\d{1,20}), *"layerName"|"layer"): *' + _NAME + rb", *"
+    rb'(?:"outputSlot": *(?P<slot>\d{1,9}), *)?"shape": *\[(?P<shape>(?:\d{1,20}(?:, *\d{1,20})*)?)\], *'
+    rb'(?:"min": *[^,\s]+, *"max": *[^,\s]+, *)?"data": *',
+    re.I | re.S,
+)
+
+
+@dataclass(frozen=True)
+class Record:
+    """Where one layer's output for one inference is."""
+
+    path: Path
+    guid: int | None  # 19.02 prints none.
+    name: str
+    slot: int
+    shape: tuple[int, ...]
+    iteration: int  # How many records of the same output come before it in the file.
+    start: int  # The values are the bytes from `start` to `stop`.
+    stop: int
+    cut: bool  # The line ends before the record does.
+
+
+def index_log(path: Path, problems: list[Problem] | None = None) -> list[Record]:
+    """Every record, in order; no values are read. Those with a damaged header are described in `problems`."""
+    records = []
+    seen: Counter[tuple[int | str, int]] = Counter()
+    with path.open("rb") as file:
+        offset, mark = _find(file, 0, b"{")
+        while mark:
+            try:
+                record = _record_at(path, file, offset, seen)
+            except FormatError as error:
+                record = None
+                if problems is not None:
+                    problems.append(Problem(str(error), path))
+            if record:
+                records.append(record)
+            offset, mark = _find(file, record.stop if record else offset + 1, b"{")
+    return records
+
+
+def read_record(record: Record, info: TensorInfo | None = None) -> Tensor:
+    """The record's stored values, with the type and quantization in `info`, or else an inferred type."""
+    path, size = record.path, math.prod(record.shape)
+    with path.open("rb") as file:
+        values = Text(path, file, record.start, record.stop).values(info and info.dtype, size, printed_as_float=True)
+    position = f"byte {record.start}"
+    layer = f'layer "{record.name}"' if record.guid is None else f"layer #{record.guid}"
+    if values.found > size or (values.found < size and not record.cut):
+        raise FormatError(
+            path, f"{layer} has {values.found:,} values for a shape of {size:,}; it is damaged.", position
+        )
+    cut = f"{path}, {position}: {layer} ends after {values.found:,} of {size:,} values; the line was cut short."
+    return as_tensor(path, values, padded(path, values, record.shape), info, [cut] if values.found < size else [])
+
+
+def _record_at(path: Path, file: BinaryIO, offset: int, seen: Counter[tuple[int | str, int]]) -> Record | None:
+    file.seek(offset)
+    head = file.read(_HEAD_BYTES)
+    if not _START.match(head):
+        return None
+    position = f"byte {offset}"
+    if not (header := _HEADER.match(head)):
+        raise FormatError(path, "a Debug record is cut short or damaged before its values.", position)
+    shape = checked_shape(path, [int(size) for size in re.findall(rb"\d+", header["shape"])], position)
+    name = re.sub(r"\r+\n", "\n", header["name"].decode(errors="replace"))
+    guid, slot = int(header["guid"]) if header["guid"] else None, int(header["slot"] or 0)
+    start = offset + header.end()
+    stop, mark = _find(file, start, b"}\n\r{")
+    key = name if guid is None else guid, slot
+    seen[key] += 1
+    return Record(path, guid, name, slot, shape, seen[key] - 1, start, stop, cut=mark != b"}")
+
+
+def _find(file: BinaryIO, offset: int, marks: bytes) -> tuple[int, bytes]:
+    """The offset of the next of these bytes, and which it is; or the end of the file, and nothing."""
+    file.seek(offset)
+    length = 1024
+    while block := file.read(length):
+        first = len(block)
+        for mark in marks:
+            if (found := block.find(mark, 0, first)) >= 0:
+                first = found
+        offset += first
+        if first < len(block):
+            return offset, block[first : first + 1]
+        length = min(4 * length, 1 << 18)
+    return offset, b""
