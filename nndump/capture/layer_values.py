@@ -1,0 +1,190 @@
+"""Gives logged layer values to the networks, requests and ports that they belong to."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from nndump.capture.join import join
+from nndump.capture.layer_guids import match_relative_guids, match_same_guids, same_shapes
+from nndump.capture.layer_logs import TO_HALF, LayerLog, Logged, logged_layers, split_networks
+from nndump.capture.layer_requests import RequestFinder, split_inferences
+from nndump.capture.layer_structure import Groups, find_inputs, is_weight, match_structure, weight_sizes
+from nndump.core import DataType, Graph, Network, NndumpError, Port, Problem, StoredTensor, TensorInfo
+from nndump.core.wording import count
+from nndump.formats.debug_log import Record
+from nndump.formats.tensor_files import stored_record
+
+
+@dataclass(frozen=True)
+class _Match:
+    """Logged layers that look like one network's."""
+
+    network: Network
+    graph: Graph
+    layers: Mapping[int, Logged]
+    groups: Groups
+    same_process: bool
+
+
+@dataclass(frozen=True)
+class _Claim:
+    """The network with values given to its requests, and the records that this accounts for."""
+
+    network: Network
+    records: set[Record]
+    evidence: tuple[int, int]  # Requests whose outputs agree too, and requests in all.
+
+
+def attach_layer_values(
+    networks: Sequence[Network], log: LayerLog, dots: Sequence[Graph], hint: TensorInfo | None, problems: list[Problem]
+) -> tuple[list[Network], list[StoredTensor]]:
+    """The networks with their layer values, and the values of no request. `dots` lie beside the log."""
+    by_id = {network.id: network for network in networks}
+    remaining = logged_layers(log.records)
+    used: set[Record] = set()
+
+    def settle(matches: Iterator[_Match]) -> None:
+        claims = sorted(((_claim(match, log), match) for match in matches), key=lambda pair: pair[0].evidence)
+        if not claims or not claims[-1][0].records:
+            return
+        claim, match = claims[-1]
+        if len(claims) == 1 or claims[-2][0].evidence < claim.evidence:
+            by_id[claim.network.id] = claim.network
+            used.update(claim.records)
+            for guid in match.layers:
+                del remaining[guid]
+
+    for network in networks:
+        settle(_by_guid(network, remaining, printing=True))
+    for layers in split_networks(remaining):
+        settle(match for network in by_id.values() for match in _by_structure(network, layers, dots, log.ordered))
+
+    left = [record for record in log.records if record not in used]
+    if left and networks:
+        message = f"{log.path}: {count(len(left), 'record')} of layer values fit no dumped request or no one layer."
+        problems.append(Problem(message, log.path, blocking=False))
+    return list(by_id.values()), [stored_record(record, hint) for record in left]
+
+
+def _by_guid(network: Network, layers: Mapping[int, Logged], *, printing: bool) -> Iterator[_Match]:
+    dot = network.optimized
+    if (
+        network.graph
+        and dot
+        and any(node.type == "Debug" for node in dot) == printing
+        and (nodes := match_same_guids(layers, dot))
+    ):
+        own = {guid: layers[guid] for guid in nodes}
+        yield _Match(network, network.graph, own, _computed_by(nodes, network.graph, network.graph), same_process=True)
+
+
+def _by_structure(
+    network: Network, layers: Mapping[int, Logged], dots: Sequence[Graph], ordered: bool
+) -> Iterator[_Match]:
+    graph = network.graph
+    if exact := list(_by_guid(network, layers, printing=False)):
+        yield from exact
+        return
+    if not graph or not (inputs := find_inputs(layers, graph)):
+        return
+    groups: Groups = {}
+    for dot in dots:
+        if not groups and not graph.structure_only and (nodes := match_same_guids(layers, dot)):
+            groups = _through_own_dot(nodes, graph, dot)
+    if not groups and network.optimized and ordered:
+        groups = _computed_by(match_relative_guids(layers, network.optimized, inputs), graph, graph)
+    if not groups and not graph.structure_only:
+        groups = match_structure(layers, graph, inputs, ordered=ordered)
+    if groups:
+        yield _Match(network, graph, layers, groups, same_process=False)
+
+
+def _through_own_dot(nodes: Mapping[int, int], graph: Graph, dot: Graph) -> Groups:
+    bare = graph.replacing(*(replace(layer, guid=None, backend=None, fused=False, half=False) for layer in graph))
+    try:
+        return _computed_by(nodes, join(bare, dot), graph)
+    except NndumpError:
+        return {}
+
+
+def _computed_by(nodes: Mapping[int, int], joined: Graph, graph: Graph) -> Groups:
+    members: dict[int | None, list[int]] = {}
+    for layer in sorted(joined, key=lambda layer: not layer.fused):
+        members.setdefault(layer.guid, []).append(layer.id)
+    return {guid: tuple(graph[member] for member in members[node]) for guid, node in nodes.items() if node in members}
+
+
+def _claim(match: _Match, log: LayerLog) -> _Claim:
+    graph = match.graph if match.network.optimized else _as_logged(match)
+    ports = {guid: group[-1].id for guid, group in match.groups.items() if same_shapes(match.layers[guid], group[-1])}
+    placed = [
+        (Port(ports[record.guid], record.slot), record)
+        for record in log.records
+        if record.guid in ports and match.layers[record.guid].shapes[record.slot] == record.shape
+    ]
+    half = not match.same_process and _ran_in_half(match)
+    requests = list(match.network.requests)
+    finder = RequestFinder(graph, requests.copy())
+    used: set[Record] = set()
+    agreeing = found = 0
+    for inference in split_inferences(placed, graph) if log.ordered else [dict(placed)]:
+        values = {port: stored_record(record, _info(graph, port, half)) for port, record in inference.items()}
+        claimed = finder.claim(values)
+        # A request keeps the values of the first log that has it: two runs must not be mixed.
+        if claimed and not requests[claimed[0]].layers:
+            requests[claimed[0]] = replace(requests[claimed[0]], layers=values)
+            agreeing, found = agreeing + claimed[1], found + 1
+            used.update(inference.values())
+    if not used:
+        return _Claim(match.network, used, (0, 0))
+    problems = match.network.problems + _origin_note(match, log.path)
+    network = replace(match.network, graph=graph, requests=tuple(requests), problems=problems)
+    return _Claim(network, used | _not_of_the_model(match, log), (agreeing, found))
+
+
+def _origin_note(match: _Match, path: Path) -> tuple[Problem, ...]:
+    if match.same_process or not match.network.optimized:
+        return ()
+    message = f"{path}: is from another run of network {match.network.id}, so its layers were matched by structure."
+    return (Problem(message, path, blocking=False),)
+
+
+def _not_of_the_model(match: _Match, log: LayerLog) -> set[Record]:
+    """Copies, conversions and weights print too, though the model has no port for them."""
+    weights = weight_sizes(match.graph)
+    idle = {
+        guid
+        for guid, layer in match.layers.items()
+        if guid not in match.groups and (match.same_process or layer.is_plumbing or is_weight(layer, weights))
+    }
+    return {record for record in log.records if record.guid in idle}
+
+
+def _ran_in_half(match: _Match) -> bool:
+    return any(TO_HALF.match(layer.name) for layer in match.layers.values())
+
+
+def _as_logged(match: _Match) -> Graph:
+    """The model with what a DOT would have told: guids, fused layers and float16."""
+    if any(layer.guid is not None for layer in match.graph):
+        return match.graph
+    half = _ran_in_half(match)
+    told = {
+        layer.id: replace(layer, guid=guid, fused=layer is not group[-1])
+        for guid, group in match.groups.items()
+        for layer in group
+    }
+    layers = [told.get(layer.id, layer) for layer in match.graph]
+    return Graph(replace(layer, half=half and _narrows(match.graph, Port(layer.id))) for layer in layers)
+
+
+def _narrows(graph: Graph, port: Port) -> bool:
+    layer = graph[port.layer]
+    return layer.type != "Input" and bool(layer.outputs) and graph.info(port).dtype is DataType.FLOAT32
+
+
+def _info(graph: Graph, port: Port, half: bool) -> TensorInfo:
+    """The port's type; float16 where the logged run used it and the dumped one did not."""
+    info = graph.info(port)
+    narrowed = half and not graph[port.layer].half and _narrows(graph, port)
+    return TensorInfo(None, DataType.FLOAT16 if narrowed else info.dtype, info.quantization, info.scalar)

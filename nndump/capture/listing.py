@@ -1,0 +1,89 @@
+"""Sorts the files of a directory by what their names say. No file is opened."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nndump.capture.names import DumpFile, Kind, NetworkFile, natural_order, parse_name
+from nndump.core import NndumpError
+from nndump.core.wording import some
+
+LAYER_FOLDER = "armnnintermediatelayeroutputs"
+_TENSOR_SUFFIXES = (".npy", ".npz", ".raw", ".bin", ".dump")
+_HOUSEKEEPING = ("thumbs.db", "desktop.ini", "__macosx")
+
+
+@dataclass
+class Listing:
+    path: Path
+    dumps: list[DumpFile] = field(default_factory=list)
+    network_files: list[NetworkFile] = field(default_factory=list)
+    tensors: list[Path] = field(default_factory=list)  # Under names of the user's own.
+    logs: list[Path] = field(default_factory=list)
+    layer_files: list[Path] = field(default_factory=list)  # What ExecuteNetwork's -F writes.
+    folders: list[Path] = field(default_factory=list)
+    others: list[Path] = field(default_factory=list)
+
+    @property
+    def from_driver(self) -> bool:
+        return bool(self.dumps or self.network_files)
+
+    def of_kind(self, kind: Kind) -> list[NetworkFile]:
+        return [file for file in self.network_files if file.kind is kind]
+
+
+def is_layer_file(path: Path) -> bool:
+    # An unnamed layer's file is called `.numpy`, which has no suffix as pathlib sees it.
+    return path.name.lower().endswith(".numpy")
+
+
+def list_directory(path: Path) -> Listing:
+    listing = Listing(path)
+    with os.scandir(path) as entries:
+        found = [(Path(entry.path), entry.is_dir(), entry.is_file() or entry.is_symlink()) for entry in entries]
+    for file, is_folder, is_file in sorted(found, key=lambda entry: (natural_order(entry[0]), entry[0].name)):
+        name = file.name.lower()
+        if (name.startswith(".") and name != ".numpy") or name in _HOUSEKEEPING:
+            continue
+        if is_folder and name == LAYER_FOLDER:
+            listing.layer_files += list_directory(file).layer_files
+        elif is_folder:
+            listing.folders.append(file)
+        elif is_file:
+            _add_file(listing, file)
+    return listing
+
+
+def _add_file(listing: Listing, path: Path) -> None:
+    parsed = parse_name(path)
+    if isinstance(parsed, DumpFile):
+        listing.dumps.append(parsed)
+    elif parsed:
+        listing.network_files.append(parsed)
+    elif is_layer_file(path):
+        listing.layer_files.append(path)
+    elif path.suffix.lower() == ".log":
+        listing.logs.append(path)
+    elif path.suffix.lower() in _TENSOR_SUFFIXES:
+        listing.tensors.append(path)
+    else:
+        listing.others.append(path)
+
+
+def find_listing(path: Path) -> Listing:
+    """The directory's files, or those one level down, where `adb pull` into an existing directory puts them."""
+    top = list_directory(path)
+    if top.from_driver or top.tensors:
+        return top
+    below = [list_directory(folder) for folder in top.folders if os.access(folder, os.R_OK | os.X_OK)]
+    choices = [listing for listing in below if listing.from_driver]
+    if not choices and not top.logs and not top.layer_files:
+        choices = [listing for listing in below if listing.tensors or listing.layer_files]
+    if len(choices) > 1:
+        names = some([listing.path.name for listing in choices])
+        raise NndumpError(f"{path}: holds several captures ({names}); name one of them.")
+    if not choices:
+        return top
+    choices[0].logs += top.logs
+    choices[0].layer_files = choices[0].layer_files or top.layer_files
+    return choices[0]

@@ -1,0 +1,80 @@
+"""The names of the files in a dump directory, both read and written."""
+
+import re
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
+
+Stamp = tuple[int, int]
+"""Seconds and nanoseconds since boot. The driver pads neither, so names do not sort as text."""
+
+
+class Kind(Enum):
+    MODEL = auto()
+    DOT = auto()
+    PROFILE = auto()
+    MARKER = auto()
+
+
+@dataclass(frozen=True)
+class DumpFile:
+    path: Path
+    network: int
+    request: int | None  # The support library numbers no requests.
+    role: str  # "Input" or "Output".
+    index: int
+
+
+@dataclass(frozen=True)
+class NetworkFile:
+    """A file about a whole network. The oldest DOTs are named after an address, and have neither id nor stamp."""
+
+    path: Path
+    kind: Kind
+    network: int | None = None
+    stamp: Stamp | None = None
+
+
+_FLAGS = re.IGNORECASE | re.ASCII
+# The earliest drivers' CPU executor has no network id, and writes its own address instead.
+_DUMP = re.compile(r"(\d+|0x[0-9a-f]+)(?:_(\d+))?\.dump_(input|output)(\d+)\.dump", _FLAGS)
+_NUMBERED = re.compile(r"(\d+)(?:_(\d+))?_(.+)", _FLAGS)
+_ADDRESSED = re.compile(r"networkgraph_[0-9a-f]+\.dot", _FLAGS)
+_ENDINGS = {
+    "network.armnn": Kind.MODEL,
+    "network.tflite": Kind.MODEL,
+    "networkgraph.dot": Kind.DOT,
+    "profiling.json": Kind.PROFILE,
+    "getsupportedoperations.txt": Kind.MARKER,
+}
+
+
+def parse_name(path: Path) -> DumpFile | NetworkFile | None:
+    """What the name says of the file, or None if no driver would choose that name."""
+    if match := _DUMP.fullmatch(path.name):
+        network, request, role, index = match.groups()
+        base = 16 if "x" in network.lower() else 10
+        return DumpFile(path, int(network, base), int(request) if request else None, role.capitalize(), int(index))
+    if _ADDRESSED.fullmatch(path.name):
+        return NetworkFile(path, Kind.DOT)
+    if (match := _NUMBERED.fullmatch(path.name)) and (kind := _ENDINGS.get(match[3].lower())):
+        if match[2] is None:
+            return NetworkFile(path, kind, network=int(match[1]))
+        return None if kind is Kind.PROFILE else NetworkFile(path, kind, stamp=(int(match[1]), int(match[2])))
+    return None
+
+
+def dump_name(network: int, request: int | None, role: str, index: int) -> str:
+    prefix = f"{network}" if request is None else f"{network}_{request}"
+    return f"{prefix}.dump_{role}{index}.dump"
+
+
+def graph_name(owner: int | Stamp, suffix: str) -> str:
+    """The name of a network's `.armnn`, `.tflite` or `.dot`, under its id or a timestamp."""
+    prefix = f"{owner[0]}_{owner[1]}" if isinstance(owner, tuple) else f"{owner}"
+    return f"{prefix}_networkgraph.dot" if suffix.lower() == ".dot" else f"{prefix}_network{suffix.lower()}"
+
+
+def natural_order(path: Path) -> list[tuple[int, str]]:
+    """A sort key that puts `output2` before `output10`."""
+    return [(int(digits or -1), rest) for digits, rest in re.findall(r"([0-9]*)([^0-9]*)", path.name.lower())]

@@ -1,0 +1,57 @@
+"""Builds a Network from its files, and decides which of them can be trusted."""
+
+from collections.abc import Sequence
+
+from nndump.capture.dumps import RequestDumps, contradiction, latest
+from nndump.capture.exports import Export, Exports, GraphFile
+from nndump.capture.join import join
+from nndump.capture.problems import START_AFRESH
+from nndump.capture.requests import build_requests
+from nndump.core import Graph, Network, NndumpError, Problem, StoredTensor, TensorInfo
+
+
+def build_network(
+    network: int, exports: Exports, dumps: Sequence[RequestDumps], hint: TensorInfo | None
+) -> tuple[Network, list[StoredTensor]]:
+    """The network, and the dumps under its id that belong to none of its requests."""
+    parts = [exports.named[network], *(export for export, owner in exports.owners.items() if owner == network)]
+    model = next((part.model for part in parts if part.model), None)
+    dot = next((part.dot for part in parts if part.dot), None)
+    problems = [problem for part in parts for problem in part.problems]
+
+    full, optimized = _unless_contradicted(model, dumps, problems), _unless_contradicted(dot, dumps, problems)
+    if model and full and dumps and (cached := _cached_rival(exports, dumps)):
+        cause = f"may be stale: {cached.path.name}, as a model loaded from the cache leaves it, fits the same dumps"
+        problems.append(Problem(f"{model.path}: {cause}. {START_AFRESH}", model.path))
+        full = optimized = None
+    graph = full or optimized
+    if model and dot and full and optimized:
+        try:
+            graph = join(full, optimized)
+        except NndumpError as error:
+            cause = f"is not the model that {dot.path.name} shows, so it is not used: {str(error).rstrip('.')}"
+            problems.append(Problem(f"{model.path}: {cause}. {START_AFRESH}", model.path))
+            graph = optimized
+
+    requests, orphans = build_requests(network, dumps, graph, hint, problems)
+    paths = (model.path if model else None, dot.path if dot else None)
+    return Network(network, requests, graph, optimized, *paths, problems=tuple(problems)), orphans
+
+
+def _unless_contradicted(
+    file: GraphFile | None, dumps: Sequence[RequestDumps], problems: list[Problem]
+) -> Graph | None:
+    if file and file.graph and dumps and (reason := contradiction(file.graph, latest(dumps))):
+        cause = f"contradicts its dumps, so it is not used: {reason}"
+        problems.append(Problem(f"{file.path}: {cause}. {START_AFRESH}", file.path))
+        return None
+    return file.graph if file else None
+
+
+def _cached_rival(exports: Exports, dumps: Sequence[RequestDumps]) -> GraphFile | None:
+    """A model from the cache leaves only a DOT under a timestamp, and after a restart it can take a used id."""
+    return next((export.dot for export in exports.reasons if _looks_cached(export) and export.fits(dumps)), None)
+
+
+def _looks_cached(export: Export) -> bool:
+    return bool(export.dot and export.dot.stamp and not export.model)

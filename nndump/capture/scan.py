@@ -1,0 +1,118 @@
+"""Opens a dump directory, a folder of tensors or one file as a Capture."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from nndump.capture.directory import dump_in_context, read_networks
+from nndump.capture.layer_logs import index_logs
+from nndump.capture.layer_values import attach_layer_values
+from nndump.capture.listing import Listing, find_listing, is_layer_file, list_directory
+from nndump.capture.problems import reported
+from nndump.capture.raw_files import feature_map_tensors, named_tensor, runner_network
+from nndump.core import Capture, Graph, NndumpError, Problem, TensorInfo
+from nndump.core.wording import count, some
+from nndump.formats.masks import is_mask
+from nndump.formats.models import read_graph
+from nndump.formats.profiles.ethosu_tensors import is_feature_map_file
+from nndump.formats.tensor_files import stored_tensors, tensor_format
+
+
+def scan(path: Path, layers: Path | None = None, model: Path | None = None, info: TensorInfo | None = None) -> Capture:
+    """What `path` holds. Values are read only to tell which request a log's layer values belong to.
+
+    `layers` names layer values to use in place of the directory's own. `model` types raw files, and `info` types
+    whatever no model does.
+    """
+    for given in (path, layers, model):
+        if given and not given.exists():
+            raise NndumpError(f"{given}: no such file or directory.")
+    if not path.is_dir():
+        return _scan_file(path, model, info)
+    listing = find_listing(path)
+    capture = read_networks(listing, info)
+    capture = _with_tensor_files(capture, listing, model, info)
+    capture = _with_layer_values(capture, _layer_listing(layers) if layers else listing, info, demanded=bool(layers))
+    return replace(capture, problems=capture.problems + tuple(_remarks(capture, listing)))
+
+
+def _scan_file(path: Path, model: Path | None, info: TensorInfo | None) -> Capture:
+    kind = tensor_format(path)
+    if kind == "debug":
+        capture = _with_layer_values(Capture(path), Listing(path.parent, logs=[path]), info, demanded=False)
+        if not capture.loose:
+            raise NndumpError(f"{path}: holds no layer values; it is cut short, or not the output of Debug layers.")
+        return capture
+    stored, doubts = dump_in_context(path, info)
+    if model and not stored:
+        graph = read_graph(model)
+        stored = named_tensor(path, graph)
+        if not stored and kind == "raw":
+            return Capture(path, loose=tuple(feature_map_tensors(path, graph)))
+    return Capture(path, loose=(stored,) if stored else tuple(stored_tensors(path, info)), problems=tuple(doubts))
+
+
+def _with_tensor_files(capture: Capture, listing: Listing, model: Path | None, info: TensorInfo | None) -> Capture:
+    """Add the files that the driver did not name. Beside its dumps, one that cannot be read loses no data."""
+    networks, loose, problems = list(capture.networks), list(capture.loose), list(capture.problems)
+    paths = [path for path in listing.tensors if not is_mask(path)]
+    if not listing.from_driver:
+        paths += [path for path in listing.others if is_feature_map_file(path) and (model or info)]
+        listing.others = [path for path in listing.others if path not in paths]
+    graph = read_graph(model) if model and paths else None
+    feature_maps = []
+    for path in paths:
+        with reported(problems, path, blocking=not listing.dumps):
+            if graph and (stored := named_tensor(path, graph)):
+                loose.append(stored)
+            elif graph and not networks and tensor_format(path) == "raw":
+                feature_maps.append(path)
+            else:
+                loose += stored_tensors(path, info)
+    if model and graph and feature_maps:
+        network, unused = runner_network(feature_maps, graph, model)
+        networks, loose = [network], loose + unused
+    return Capture(capture.path, tuple(networks), tuple(loose), tuple(problems))
+
+
+def _layer_listing(path: Path) -> Listing:
+    if path.is_dir():
+        return list_directory(path)
+    listing = Listing(path, others=[file for file in path.parent.iterdir() if file.is_file()])
+    (listing.layer_files if is_layer_file(path) else listing.logs).append(path)
+    return listing
+
+
+def _with_layer_values(capture: Capture, listing: Listing, info: TensorInfo | None, *, demanded: bool) -> Capture:
+    networks, loose, problems = list(capture.networks), list(capture.loose), list(capture.problems)
+    logs = index_logs(listing.logs, listing.layer_files, problems)
+    if demanded and not logs:
+        raise NndumpError(f"{listing.path}: holds no layer values; name a log of Debug lines, or a -F folder.")
+    dots = _other_dots(listing.others) if logs and networks else []
+    for log in logs:
+        networks, unassigned = attach_layer_values(networks, log, dots, info, problems)
+        loose += unassigned
+    if demanded and networks and not any(request.layers for network in networks for request in network.requests):
+        message = f"{listing.path}: no inference in it has the layers and inputs of a request in {capture.path}."
+        problems.append(Problem(message, listing.path))
+    return Capture(capture.path, tuple(networks), tuple(loose), tuple(problems))
+
+
+def _other_dots(files: Sequence[Path]) -> list[Graph]:
+    """ExecuteNetwork's -v writes the graph that it ran. A DOT of anything else is no concern of ours."""
+    dots = []
+    for path in files:
+        if path.suffix.lower() == ".dot":
+            with reported([], path):
+                dots.append(read_graph(path))
+    return dots
+
+
+def _remarks(capture: Capture, listing: Listing) -> list[Problem]:
+    remarks = []
+    if stray := [path.name for path in listing.others]:
+        message = f"{listing.path}: ignoring {count(len(stray), 'other file')}: {some(stray)}."
+        remarks.append(Problem(message, listing.path, blocking=False))
+    if not capture.networks and not capture.loose:
+        remarks.append(Problem(f"{listing.path}: holds no dumps, tensor files or layer values.", listing.path))
+    return remarks
