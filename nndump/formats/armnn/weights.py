@@ -22,16 +22,15 @@ def from_file(layer: Layer, weights: Tensor, *, old_depthwise: bool) -> Tensor:
     return checked(weights)
 
 
-def to_file(layer: Layer, weights: Tensor, *, old_depthwise: bool) -> Tensor:
-    """`old_depthwise` needs the bias or the output to have its usual channels, and takes the multiplier from
-    the parameter `multiplier`."""
-    if layer.type == "DepthwiseConvolution2d":
-        if not old_depthwise:
-            return weights
-        _, height, width, _ = weights.shape
-        data = weights.data.reshape(height, width, -1, layer.params["multiplier"]).transpose(3, 2, 0, 1)
-        return _with_axis(weights, data, 0)
-    return _transposed(weights, (0, 3, 1, 2)) if layer.params.get("layout") == "NCHW" else weights
+def to_file(layer: Layer, weights: Tensor, source: TensorInfo, *, old_depthwise: bool) -> Tensor:
+    channels_first = layer.params.get("layout") == "NCHW"
+    if layer.type != "DepthwiseConvolution2d":
+        return _transposed(weights, (0, 3, 1, 2)) if channels_first else weights
+    if not old_depthwise:
+        return weights
+    _, height, width, outputs = weights.shape
+    channels = source.shape[1 if channels_first else -1] if source.shape else None
+    return _with_axis(weights, weights.data.reshape(height, width, channels or outputs, -1).transpose(3, 2, 0, 1), 0)
 
 
 def _depthwise_from_file(weights: Tensor, old: bool) -> Tensor:
