@@ -63,6 +63,19 @@ class TensorInfo:
         return None if self.size is None or self.dtype is None else self.size * self.dtype.itemsize
 
     @property
+    def step(self) -> float | None:
+        """The real distance between neighbouring values of a quantized tensor; the largest, if there are several."""
+        return max(self.quantization.scales) if self.quantization else None
+
+    @property
+    def real_range(self) -> tuple[float, float]:
+        """The real values at which a quantized tensor saturates; infinite for any other."""
+        if not (self.dtype and self.quantization and self.step):
+            return -math.inf, math.inf
+        low, high = ((limit - self.quantization.zero_point) * self.step for limit in self.dtype.limits)
+        return low, high
+
+    @property
     def shape_text(self) -> str:
         if self.shape is None:
             return "[unknown rank]"
