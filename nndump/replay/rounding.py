@@ -47,7 +47,7 @@ def round_output(layer: Layer, slot: int, exact: FloatArray) -> FloatArray:
     if dtype.is_float:
         return _to_float(exact, dtype)
     if dtype is DataType.BOOLEAN:
-        return (exact != 0).astype(np.float64)
+        return np.asarray(exact != 0, np.float64)
     with np.errstate(all="ignore"):
         if quantization := layer.outputs[slot].quantization:
             return _to_steps(exact, dtype, quantization)
@@ -62,7 +62,7 @@ def _to_float(values: FloatArray, dtype: DataType) -> FloatArray:
 def _to_steps(exact: FloatArray, dtype: DataType, quantization: Quantization) -> FloatArray:
     width = np.float32 if dtype.is_quantized else np.float64
     scale = quantization.scales[0] if quantization.axis is None else quantization.scale_array(exact.ndim)
-    steps = exact.astype(width)
+    steps: Array = exact.astype(width)
     steps /= np.asarray(scale, width)
     steps += np.copysign(_ALMOST_HALF[width], steps)
     np.trunc(steps, out=steps)

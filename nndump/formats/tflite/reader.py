@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nndump.core import DataType, FormatError, Graph, Layer, NndumpError, Port, Tensor
+from nndump.core.graph import Operator as Origin
 from nndump.formats.tflite import arithmetic, rearranging, windowed
 from nndump.formats.tflite.decoding import Operand, Operator, Subgraph, decode
 from nndump.formats.tflite.steps import NoCounterpart, Step, operands
@@ -83,7 +84,8 @@ class _Wiring:
             inputs = tuple(self._source(each, layers) for each in read)
             outputs = step.outputs or tuple(each.info for each in op.outputs)
             name = op.outputs[0].name if op.outputs else ""
-            layers += Layer(index, step.type, name, inputs, outputs, step.params, step.weights), *followers[index]
+            made = Layer(index, step.type, name, inputs, outputs, step.params, step.weights), *followers[index]
+            layers += (replace(layer, operator=Origin(index, op.name)) for layer in made)
         for binding, operand in enumerate(self.subgraph.outputs):
             source = self._source(operand, layers)
             layers.append(Layer(next(self._ids), "Output", operand.name, (source,), params={"binding": binding}))

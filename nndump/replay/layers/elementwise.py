@@ -26,7 +26,7 @@ _ACTIVATIONS: dict[str, Callable[[FloatArray, float, float], Any]] = {
     "Square": lambda x, a, b: x * x,
     "Elu": lambda x, a, b: np.where(x >= 0, x, a * np.expm1(x)),
     "HardSwish": lambda x, a, b: x * _clamp(x + 3, 0, 6) / 6,
-    "Gelu": lambda x, a, b: x * (1 + _erf(x / math.sqrt(2)).astype(np.float64)) / 2,
+    "Gelu": lambda x, a, b: x * (1 + np.asarray(_erf(x / math.sqrt(2)), np.float64)) / 2,
     "GeluTanh": lambda x, a, b: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2,
 }
 _UNARY: dict[str, Callable[[FloatArray], Array]] = {
@@ -81,9 +81,10 @@ def _broadcasting(operation: Binary | dict[str, Binary]) -> Kernel:
 def cast(layer: Layer, x: FloatArray) -> FloatArray:
     info = layer.outputs[0]
     if info.dtype is DataType.BOOLEAN:
-        return (x != 0).astype(np.float64)
+        return np.asarray(x != 0, np.float64)
     if info.quantization:  # A cast sets the stored value, whatever that stands for.
-        return (np.trunc(x) - info.quantization.zero_point) * info.quantization.scale_array(x.ndim)
+        steps: FloatArray = np.trunc(x) - info.quantization.zero_point
+        return steps * info.quantization.scale_array(x.ndim)
     return x
 
 

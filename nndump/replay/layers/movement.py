@@ -69,7 +69,7 @@ def strided_slice(layer: Layer, x: FloatArray) -> FloatArray:
             index.append(start or 0)
         else:
             index.append(slice(start, None if masked("end", position) else end, stride))
-    return x[tuple(index)]
+    return np.asarray(x[tuple(index)])
 
 
 def gather(layer: Layer, x: FloatArray, indices: FloatArray) -> FloatArray:

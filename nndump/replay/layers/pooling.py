@@ -30,7 +30,7 @@ class Windows(NamedTuple):
         """How many elements each window covers."""
         starts = np.arange(number, dtype=np.float64) * self.stride - self.before
         low, high = (-self.before, self.length + self.after) if with_padding else (0, self.length)
-        return np.maximum(np.minimum(starts + self.size, high) - np.maximum(starts, low), 0)
+        return (starts + self.size).clip(low, high) - starts.clip(low, high)
 
     def fold(self, x: FloatArray, axis: int, number: int, combine: np.ufunc, neutral: float) -> FloatArray:
         span = (number - 1) * self.stride + 1
@@ -78,7 +78,11 @@ def pooling(layer: Layer, x: FloatArray) -> FloatArray:
         largest = fold(x, np.fmax, _LOWEST)
         return np.where(area(False) > 0, largest, 0.0) if any(layer.params["padding"]) else largest
 
-    methods = {"Max": maximum, "Average": lambda: average(x), "L2": lambda: np.sqrt(average(x * x))}
+    methods: dict[str, Callable[[], FloatArray]] = {
+        "Max": maximum,
+        "Average": lambda: average(x),
+        "L2": lambda: np.sqrt(average(x * x)),
+    }
     return from_nhwc(layer, choose(layer, "method", methods)())
 
 
