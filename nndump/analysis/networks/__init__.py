@@ -1,1 +1,6 @@
-"""What differs between two graphs."""
+"""The network diff: which layers of two graphs correspond, and what changed between them."""
+
+from nndump.analysis.networks.alignment import Alignment, align
+from nndump.analysis.networks.changes import find_changes, undo
+
+__all__ = ["Alignment", "align", "find_changes", "undo"]

@@ -1,0 +1,187 @@
+"""Pairs the computing layers of two graphs: from those that weights identify, outwards, the surest pair first."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import count, product
+
+from nndump.analysis.networks.kinds import BOUNDARY, commutes
+from nndump.analysis.networks.outline import CROWD, Node, distance, inner, nearby
+from nndump.analysis.networks.seeds import CLOSE, seeds
+
+Pair = tuple[Node, Node]
+SIDES = ("before", "after")
+
+
+def match(reference: list[Node], candidate: list[Node], partition: bool) -> list[Pair]:
+    """(reference, candidate) pairs. A partition's Inputs and Outputs stand for tensors, so they are left unpaired."""
+    matcher = _Matcher(partition)
+    matcher.grow(list(seeds(inner(reference), inner(candidate))))
+    if not partition:
+        for mark in ("ancestry", "progeny"):
+            matcher.propose(_zip_alike(matcher.free(reference), matcher.free(candidate), mark))
+        matcher.grow([])
+    for part in _untouched_parts(candidate, matcher.partner):
+        matcher.grow(matcher.anchor(matcher.free(reference), part))
+    if not partition:
+        matcher.pair_boundary(reference, candidate)
+    matcher.any_kind = True
+    for node in matcher.free(candidate):
+        for side in SIDES:
+            for neighbour in getattr(node, side)[:CROWD]:
+                if neighbour in matcher.partner:
+                    matcher.propose(matcher.around(matcher.partner[neighbour], neighbour))
+    matcher.grow([])
+    return [(matcher.partner[node], node) for node in candidate if node in matcher.partner]
+
+
+def likeness(first: Node, second: Node) -> float:
+    """How alike two layers are in themselves. Agreeing weights outweigh anything but agreeing neighbours."""
+    one, other = first.layer, second.layer
+    score = 1.0 if first.sizes == second.sizes else -1.0
+    score += 0.5 * all(other.params.get(key, value) == value for key, value in one.params.items())
+    score += 0.5 * (one.outputs == other.outputs) + 0.25 * (bool(one.name) and one.name == other.name)
+    score += 0.4 * (first.ancestry == second.ancestry) + 0.3 * (first.progeny == second.progeny)
+    for weight, gap in ((3.0, distance(first.sample, second.sample)), (1.0, distance(first.bias, second.bias))):
+        if gap is not None:
+            score += weight * ((gap < CLOSE) - gap)
+    return score
+
+
+class _Matcher:
+    def __init__(self, partition: bool) -> None:
+        self.partner: dict[Node, Node] = {}  # Both ways.
+        self.partition = partition
+        self.any_kind = False  # At the end, a layer may pair with one of another kind that sits in its place.
+        self._queue: list[tuple[float, int, Node, Node]] = []
+        self._order = count()
+
+    def free(self, nodes: Iterable[Node]) -> list[Node]:
+        return [node for node in nodes if node not in self.partner and node.layer.type not in BOUNDARY]
+
+    def grow(self, sure: list[Pair]) -> None:
+        for first, second in sure:
+            self._join(first, second)
+        self.propose(dict.fromkeys(pair for first, second in sure for pair in self.around(first, second)))
+        while self._queue:
+            promised, _, first, second = heapq.heappop(self._queue)
+            if first in self.partner or second in self.partner:
+                continue
+            score = self._score(first, second)
+            if score is not None and score < -promised:
+                heapq.heappush(self._queue, (-score, next(self._order), first, second))
+            elif score is not None:
+                self._join(first, second)
+                self.propose(self.around(first, second))
+
+    def _join(self, first: Node, second: Node) -> None:
+        self.partner[first], self.partner[second] = second, first
+
+    def propose(self, pairs: Iterable[Pair]) -> None:
+        for first, second in pairs:
+            if (score := self._score(first, second)) is not None:
+                heapq.heappush(self._queue, (-score, next(self._order), first, second))
+
+    def around(self, first: Node, second: Node) -> Iterator[Pair]:
+        for side in SIDES:
+            yield from product(*(self.free(nearby(node, side, self.partner)) for node in (first, second)))
+            if len(getattr(second, side)) > CROWD and not self.any_kind:
+                yield from _zip_alike(self.free(getattr(first, side)), self.free(getattr(second, side)), "progeny")
+
+    def _score(self, first: Node, second: Node) -> float | None:
+        """None if nothing speaks for the pair."""
+        if first.kind != second.kind and not (self.any_kind and self._same_place(first, second)):
+            return None
+        support = sum(self._support(first, second, side) for side in SIDES)
+        same_cone = first.ancestry == second.ancestry or first.progeny == second.progeny
+        if not support and (self.partition or not same_cone):
+            return None
+        return 2 * support + likeness(first, second)
+
+    def _support(self, first: Node, second: Node, side: str) -> float:
+        """From 0 to 1: how far the paired layers on this side of the two are each other's partners."""
+        theirs, ours = nearby(first, side, self.partner), nearby(second, side, self.partner)
+        shared = [(theirs[self.partner[node]], gap) for node, gap in ours.items() if self.partner.get(node) in theirs]
+        expected = min(CROWD, max(len(getattr(first, side)), len(getattr(second, side)), 1))
+        return min(1.0, sum(1 / (1 + there + here) for there, here in shared) / expected)
+
+    def _same_place(self, first: Node, second: Node) -> bool:
+        if len(first.layer.inputs) != len(second.layer.inputs):
+            return False
+        return all(
+            {self.partner.get(node) for node in getattr(second, side)} == set(getattr(first, side))
+            or (self.partition and not inner(getattr(second, side)))
+            for side in SIDES
+        )
+
+    def anchor(self, reference: list[Node], part: list[Node]) -> list[Pair]:
+        """A first pair for a part that neither weights nor hashes place: its rarest layer, where it fits best."""
+        for mark in ("signature", "kind"):
+            often = Counter(getattr(node, mark) for node in reference)
+            if known := [node for node in part if often[getattr(node, mark)]]:
+                rarest = min(known, key=lambda node: often[getattr(node, mark)])
+                places = [node for node in reference if getattr(node, mark) == getattr(rarest, mark)]
+                return [(max(places, key=lambda node: _resemblance(node, rarest, 3)), rarest)]
+        return []
+
+    def pair_boundary(self, reference: list[Node], candidate: list[Node]) -> None:
+        """Pair Inputs and Outputs by what they are wired to, and by binding where that leaves a choice."""
+        for kind, side in (("Input", "after"), ("Output", "before")):
+            theirs, ours = ([node for node in nodes if node.layer.type == kind] for nodes in (reference, candidate))
+            options = list(_zip_alike(theirs, ours, "signature"))
+            if len(theirs) * len(ours) <= 4096:
+                options = list(product(theirs, ours))
+            for first, second in sorted(options, key=lambda pair: -self._binding_score(*pair, side)):
+                if first not in self.partner and second not in self.partner:
+                    self._join(first, second)
+
+    def _binding_score(self, first: Node, second: Node, side: str) -> float:
+        score = 4 * self._support(first, second, side) + (first.sizes == second.sizes)
+        score += 0.75 * (first.layer.params.get("binding") == second.layer.params.get("binding"))
+        for user in second.after[:CROWD]:
+            if (other := self.partner.get(user)) and not commutes(user.layer):
+                score += 0.5 * ((first, second) in zip(other.before, user.before, strict=False))
+        return score
+
+
+def _resemblance(first: Node, second: Node, depth: int) -> float:
+    """The likeness of two layers and of their surroundings."""
+    score = likeness(first, second)
+    for side in SIDES if depth else ():
+        for ours in inner(getattr(second, side))[:3]:
+            alike = [node for node in getattr(first, side) if node.kind == ours.kind][:3]
+            score += max((_resemblance(theirs, ours, depth - 1) for theirs in alike), default=0.0) / 2
+    return score
+
+
+def _zip_alike(reference: list[Node], candidate: list[Node], mark: str) -> Iterator[Pair]:
+    """Pairs with the same hash: all of them in a small group, and one each in a large one."""
+    groups = defaultdict[int, tuple[list[Node], list[Node]]](lambda: ([], []))
+    for index, nodes in enumerate((reference, candidate)):
+        for node in nodes:
+            groups[getattr(node, mark)][index].append(node)
+    for theirs, ours in groups.values():
+        if len(theirs) * len(ours) <= CROWD**2:
+            yield from product(theirs, ours)
+        else:
+            yield from zip(sorted(theirs, key=_rank), sorted(ours, key=_rank), strict=False)
+
+
+def _rank(node: Node) -> tuple[float, int, int]:
+    return 0.0 if node.sample is None else float(node.sample.sum()), node.ancestry, node.progeny
+
+
+def _untouched_parts(nodes: list[Node], paired: dict[Node, Node]) -> Iterator[list[Node]]:
+    """The connected parts of a graph in which nothing is paired yet."""
+    seen: set[Node] = set()
+    for start in inner(nodes):
+        if start in seen:
+            continue
+        seen.add(start)
+        part = [start]
+        for node in part:
+            fresh = [other for other in dict.fromkeys(node.before + node.after) if other not in seen]
+            seen.update(fresh)
+            part += fresh
+        if not any(node in paired for node in part):
+            yield inner(part)

@@ -1,0 +1,142 @@
+"""Changes in how layers are connected: operands, bindings, and layers that are missing or extra."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from nndump.analysis.networks.alignment import Alignment
+from nndump.analysis.networks.counterparts import Counterparts
+from nndump.analysis.networks.detours import Arrival
+from nndump.analysis.networks.draft import Change, Draft
+from nndump.analysis.networks.kinds import MOVES, TRANSPOSES, title
+from nndump.analysis.results import Cause
+from nndump.core import Graph, Layer, Port
+from nndump.core.wording import count
+
+_TURNS = {(0, 3, 1, 2): " (NHWC to NCHW)", (0, 2, 3, 1): " (NCHW to NHWC)"}
+
+
+def changed_bindings(reference: Graph, candidate: Graph, alignment: Alignment) -> Iterator[Change]:
+    if alignment.partition:
+        return
+    sides = (("input", reference.inputs, candidate.inputs), ("output", reference.outputs, candidate.outputs))
+    for noun, theirs, ours in sides:
+        cause = Cause.WIRING if noun == "input" else Cause.OUTPUT_ORDER
+        places = {layer.id: place for place, layer in enumerate(ours)}
+        paired = [layer for layer in theirs if layer.id in alignment.pairs]
+        now = [places[alignment.pairs[layer.id]] for layer in paired]
+        moved = [
+            (layer, should, at) for layer, should, at in zip(paired, sorted(now), now, strict=True) if should != at
+        ]
+        if moved:
+            evidence = f"{noun} bindings {moved[0][1]} and {moved[0][2]} are exchanged"
+            if len(moved) > 2:
+                evidence = f"{noun}s {[should for _, should, _ in moved]} are bound as {[at for _, _, at in moved]}"
+            bindings = {ours[at].id: ours[should].params.get("binding", should) for _, should, at in moved}
+            yield Change(cause, evidence, moved[0][0], ours[moved[0][2]], partial(_rebind, bindings))
+        for place, layer in enumerate(theirs):
+            if noun == "output" and layer.id not in alignment.pairs:
+                yield Change(Cause.MISSING_LAYER, f"output {place} is missing", layer, None, _leave)
+
+
+def _rebind(bindings: dict[int, int], draft: Draft) -> None:
+    for layer_id, binding in bindings.items():
+        draft.edit(layer_id, params={**draft.layers[layer_id].params, "binding": binding})
+
+
+def _leave(draft: Draft) -> None:
+    """There is no dump to compare a restored output with."""
+
+
+def changed_operands(reference: Graph, candidate: Graph, alignment: Alignment, pair: Counterparts) -> Iterator[Change]:
+    theirs, ours = pair.reference, pair.candidate
+    if theirs and len(theirs.inputs) != len(ours.inputs):
+        # Weights that are computed on one side only are operands there, and cannot be compared.
+        if bool(theirs.weights) == bool(ours.weights):
+            evidence = f"has {count(len(ours.inputs), 'operand')}, not {len(theirs.inputs)}"
+            yield Change(Cause.WIRING, evidence, theirs, ours, partial(_reconnect, theirs, ours))
+            return
+    astray = [arrival for arrival in pair.arrivals if not arrival.link.joined]
+    if astray:
+        evidence = _misrouting(reference, candidate, alignment, pair, astray)
+        yield Change(Cause.WIRING, evidence, theirs, ours, partial(_reroute, pair, astray))
+    for arrival in pair.arrivals:
+        if arrival.missing or arrival.extra:
+            yield _detour(candidate, pair, arrival)
+
+
+def _reroute(pair: Counterparts, arrivals: list[Arrival], draft: Draft) -> None:
+    for arrival, wanted in zip(pair.arrivals, pair.wanted, strict=True):
+        if any(arrival is other for other in arrivals):
+            draft.reroute(pair.candidate, arrival, wanted)
+
+
+def _reconnect(theirs: Layer, ours: Layer, draft: Draft) -> None:
+    draft.edit(ours.id, inputs=tuple(map(draft.rebuild, theirs.inputs)))
+
+
+def _misrouting(
+    reference: Graph, candidate: Graph, alignment: Alignment, pair: Counterparts, astray: list[Arrival]
+) -> str:
+    def held(port: Port) -> Port | None:
+        if port.layer in alignment.pairs:
+            return Port(alignment.pairs[port.layer], port.slot)
+        return next((ours for ours, theirs in alignment.ports.items() if theirs == port), None)
+
+    def name(graph: Graph, port: Port) -> str:
+        layer = graph[port.layer]
+        return f"output {port.slot} of {layer.label}" if len(layer.outputs) > 1 else layer.label
+
+    wanted = [held(arrival.link.expected.source) for arrival in astray]
+    sources = [arrival.link.actual.source for arrival in astray]
+    constants = [candidate[port.layer].type == "Constant" for port in sources]
+    if len(astray) == 2 and all(wanted[n] == sources[1 - n] or constants[1 - n] for n in range(2)) and any(wanted):
+        slots = f"{astray[0].link.slot} and {astray[1].link.slot} " if len(pair.arrivals) > 2 else ""
+        return f"operands {slots}are swapped"
+    if len(astray) > 2 and set(wanted) == set(sources):
+        order = list(range(len(pair.arrivals)))
+        for arrival, source in zip(astray, sources, strict=True):
+            order[arrival.link.slot] = astray[wanted.index(source)].link.slot
+        return f"operands are in the order {order}"
+    operand = f"operand {astray[0].link.slot}" if len(pair.arrivals) > 1 else "its input"
+    right = (
+        name(candidate, wanted[0])
+        if wanted[0]
+        else f"the reference's {name(reference, astray[0].link.expected.source)}"
+    )
+    others = f", and {count(len(astray) - 1, 'other operand')} from the wrong place too" if len(astray) > 1 else ""
+    return f"{operand} comes from {name(candidate, sources[0])}, not from {right}{others}"
+
+
+def _detour(candidate: Graph, pair: Counterparts, arrival: Arrival) -> Change:
+    mend = partial(_reroute, pair, [arrival])
+    missing, extra = arrival.missing, arrival.extra
+    source = candidate[arrival.link.actual.source.layer]
+    if missing and extra:
+        unlike = [(one, other) for one, other in zip(missing, extra, strict=False) if _title(one) != _title(other)]
+        if len(missing) == len(extra):
+            one, other = (unlike or [(missing[0], extra[0])])[0]
+            return Change(Cause.PARAMETERS, f"computes {_title(other)}, not {_title(one)}", one, other, mend)
+        if all(layer.type in MOVES for layer in missing + extra):
+            missing, extra = _without(missing, extra), _without(extra, missing)
+    if missing and len(missing) >= len(extra):
+        instead = f", and {_listed(extra)} takes its place" if extra else ""
+        evidence = f"{_listed(missing)} after {source.label} is missing{instead}"
+        return Change(Cause.MISSING_LAYER, evidence, missing[0], None, mend)
+    instead = f", in place of {_listed(missing)}" if missing else ""
+    return Change(Cause.EXTRA_LAYER, f"an extra {_listed(extra)} follows {source.label}{instead}", None, extra[0], mend)
+
+
+def _without(layers: tuple[Layer, ...], others: tuple[Layer, ...]) -> tuple[Layer, ...]:
+    rest = list(layers)
+    for other in others:
+        if twin := next((layer for layer in rest if layer.params == other.params), None):
+            rest.remove(twin)
+    return tuple(rest)
+
+
+def _title(layer: Layer) -> str:
+    return title(layer) + (_TURNS.get(layer.params.get("axes", ()), "") if layer.type in TRANSPOSES else "")
+
+
+def _listed(layers: tuple[Layer, ...]) -> str:
+    return _title(layers[0]) + (f" (with {count(len(layers) - 1, 'more layer')})" if len(layers) > 1 else "")
