@@ -68,9 +68,9 @@ class _Reader:
         outputs = tuple(read_info(slot["tensorInfo"]) for slot in _by_index(base["outputSlots"]))
         if None in inputs:
             raise NndumpError("an input is not connected")
-        if bool(inputs) == (kind in ("Input", "Constant")) or bool(outputs) == (kind == "Output"):
-            if kind != "StandIn" and f"{kind}Layer" in TABLES:
-                raise NndumpError(f"a {kind} layer cannot have {len(inputs)} inputs and {len(outputs)} outputs")
+        wrong_slots = bool(inputs) == (kind in ("Input", "Constant")) or bool(outputs) == (kind == "Output")
+        if wrong_slots and table in TABLES and kind != "StandIn":
+            raise NndumpError(f"a {kind} layer cannot have {len(inputs)} inputs and {len(outputs)} outputs")
         self.records[base["index"]] = record
         return Layer(base["index"], kind, base["layerName"], tuple(Port(*port) for port in inputs), outputs, params)
 

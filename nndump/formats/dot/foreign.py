@@ -26,7 +26,7 @@ def parse_foreign(path: Path, text: str) -> Statements:
                 attributes.setdefault(_node_name(node.get_name()), {}).update(node.get_attributes())
         links += part.get_edges()
     ends = [
-        (source, target, _unquoted(link.get_attributes().get("label") or "").strip("<> "))
+        (source, target, _unquoted(link.get("comment") or link.get("label") or "").strip("<> "))
         for link in sorted(links, key=lambda link: link.get_sequence())
         for source in _end_names(link.get_source())
         for target in _end_names(link.get_destination())

@@ -1,0 +1,43 @@
+"""Colours that stay apart under the common kinds of colour blindness, and in grey."""
+
+from collections.abc import Iterable, Sequence
+from itertools import cycle
+
+INK = "#1f2933"
+FAINT_INK = "#52606d"
+LINE = "#7b8794"
+NEUTRAL = "#f1f3f5"
+FAULT = "#b2182b"
+FOCUS = "#0072b2"
+
+# Each runs from light to dark, so lightness alone carries the value.
+ERROR_SCALE = ("#fff9e0", "#fee391", "#feb24c", "#e6681c", "#993404")
+TIME_SCALE = ("#f3f8fd", "#c6dbef", "#85bcdb", "#3f87c0", "#0b4a8f")
+
+# Tints of Okabe and Ito's palette. The slow reference backend gets the warm one.
+_BACKENDS = {"CpuAcc": "#a9d6f5", "GpuAcc": "#c9eedd", "CpuRef": "#fdecc8"}
+_OTHER_BACKENDS = ("#dfaac7", "#f8f3a6", "#e9a372", "#b5bcc4")
+
+
+def backend_colors(backends: Iterable[str | None]) -> dict[str, str]:
+    names = sorted({name for name in backends if name})
+    spare = cycle(_OTHER_BACKENDS)
+    return {name: _BACKENDS.get(name) or next(spare) for name in names}
+
+
+def shade(scale: Sequence[str], position: float) -> str:
+    """The colour at `position`, from 0 to 1. NaN gets the darkest."""
+    place = (max(position, 0.0) if position <= 1 else 1.0) * (len(scale) - 1)
+    index = min(int(place), len(scale) - 2)
+    pairs = zip(_channels(scale[index]), _channels(scale[index + 1]), strict=True)
+    return "#" + "".join(f"{round(low + (high - low) * (place - index)):02x}" for low, high in pairs)
+
+
+def is_dark(color: str) -> bool:
+    """Whether white text reads better on it than dark text."""
+    red, green, blue = ((channel / 255) ** 2.2 for channel in _channels(color))
+    return bool(0.2126 * red + 0.7152 * green + 0.0722 * blue < 0.22)
+
+
+def _channels(color: str) -> bytes:
+    return bytes.fromhex(color.removeprefix("#"))

@@ -1,0 +1,92 @@
+"""What a node and the legend say, in Graphviz's HTML-like markup."""
+
+import html
+import textwrap
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from nndump.core import DataType, Layer
+from nndump.report import colors
+from nndump.report.layer_summary import summary
+from nndump.report.terminal import printable
+
+_WIDTH = 44  # Characters in a line of a node.
+_MOST_OUTPUTS = 4
+
+
+@dataclass(frozen=True)
+class Mark:
+    """How to set a layer apart. Colours are `#rrggbb`; with no `fill` it has its backend's."""
+
+    fill: str | None = None
+    note: str = ""  # May have several lines.
+    outline: str | None = None
+
+
+@dataclass(frozen=True)
+class Key:
+    """One row of the legend."""
+
+    title: str
+    entries: Sequence[Mark]  # Each is drawn as a swatch with its note.
+
+
+def number(layer: Layer) -> str:
+    return f"index {layer.id}" if layer.guid is None else f"#{layer.guid}"
+
+
+def node_label(layer: Layer, fill: str, note: str) -> str:
+    ink, faint = ("#ffffff", "#ffffff") if colors.is_dark(fill) else (colors.INK, colors.FAINT_INK)
+    rows = [_font(f"<b>{escaped(_shortened(layer.type))}</b>", 12, ink) + _font(f"  {number(layer)}", 9, faint)]
+    if layer.name:
+        rows.append(_font(f"<i>{escaped(_shortened(layer.name))}</i>", 9, ink))
+    rows += [_font(escaped(line), 9, faint) for line in _wrapped(summary(layer))]
+    for slot, info in enumerate(layer.outputs[:_MOST_OUTPUTS]):
+        if info.shape is not None or info.dtype:
+            dtype = "Float32 as Float16" if layer.half and info.dtype is DataType.FLOAT32 else info.dtype or ""
+            prefix = f"{slot}: " if len(layer.outputs) > 1 else ""
+            rows.append(_font(prefix + f"{dtype} {info.shape_text}".lstrip(), 10, ink))
+        if info.quantization:
+            rows.append(_font(str(info.quantization), 9, faint))
+    if len(layer.outputs) > _MOST_OUTPUTS:
+        rows.append(_font(f"and {len(layer.outputs) - _MOST_OUTPUTS} more outputs", 9, faint))
+    lines = [line for paragraph in note.splitlines() for line in _wrapped(paragraph)]
+    rows += [_font(f"<b>{escaped(line)}</b>", 10, ink) for line in lines]
+    return _table(f"<tr><td>{row}</td></tr>" for row in rows)
+
+
+def legend_label(title: str, keys: Sequence[Key]) -> str:
+    rows = [_font(f"<b>{escaped(_shortened(title, 80))}</b>", 13, colors.INK)] if title else []
+    for key in keys:
+        cells = [f"<td>{_font(escaped(key.title), 10, colors.FAINT_INK)}</td>", *map(_swatch, key.entries)]
+        rows.append(f'<table border="0" cellspacing="3" cellpadding="3"><tr>{"".join(cells)}</tr></table>')
+    return _table([*(f"<tr><td>{row}</td></tr>" for row in rows), '<tr><td height="10"></td></tr>'])
+
+
+def _swatch(mark: Mark) -> str:
+    fill = mark.fill or "#ffffff"
+    text = _font(escaped(_shortened(mark.note or " ")), 10, "#ffffff" if colors.is_dark(fill) else colors.INK)
+    border = f'border="{2 if mark.outline else 1}" color="{mark.outline or colors.LINE}"'
+    return f'<td {border} bgcolor="{fill}">{text}</td>'
+
+
+def escaped(text: str) -> str:
+    """Graphviz reads backslash escapes, such as `\\N` for the node's name, even in its markup."""
+    return html.escape(printable(text)).replace("\\", "\\\\")
+
+
+def _shortened(text: str, width: int = _WIDTH) -> str:
+    """Scoped names differ at both ends, so the middle goes."""
+    return text if len(text) <= width else f"{text[: width // 2 - 1]}…{text[-width // 2 :]}"
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(text, _WIDTH, max_lines=4, placeholder=" …")
+
+
+def _font(markup: str, size: int, color: str) -> str:
+    return f'<font point-size="{size}" color="{color}">{markup}</font>'
+
+
+def _table(rows: Iterable[str]) -> str:
+    return f'<<table border="0" cellspacing="0" cellpadding="1">{"".join(rows)}</table>>'

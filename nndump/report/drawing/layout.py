@@ -1,0 +1,24 @@
+"""A program: DOT on stdin; on stdout a line with the resolution, then the picture in the format that is named."""
+
+import math
+import sys
+
+_DPI = 120
+_LONGEST_SIDE = 30_000  # Cairo refuses more than 32,767 pixels.
+_MOST_PIXELS = 48_000_000
+
+
+def main(format: str) -> None:
+    import pygraphviz
+
+    graph = pygraphviz.AGraph(string=sys.stdin.buffer.read().decode())
+    graph.layout("dot")
+    width, height = (float(points) / 72 + 1 for points in graph.graph_attr["bb"].split(",")[2:])
+    dpi = min(_DPI, _LONGEST_SIDE / max(width, height), math.sqrt(_MOST_PIXELS / (width * height)))
+    if format == "png":
+        graph.graph_attr["dpi"] = str(dpi)
+    sys.stdout.buffer.write(f"{dpi}\n".encode() + graph.draw(format=format))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
