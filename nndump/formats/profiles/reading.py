@@ -1,0 +1,72 @@
+"""Recognises a profile from its content, and reads it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from nndump.core import Graph, NndumpError, limits
+from nndump.core.profile import Profile
+from nndump.formats.profiles import (
+    armnn,
+    armnn_table,
+    chaidnn,
+    ethosu_layer,
+    ethosu_runner,
+    event_recorder,
+    mltk_device,
+    recorded,
+    tflite_benchmark,
+    tflm_csv,
+    tflm_log,
+)
+from nndump.formats.profiles.source import Source
+
+# Where one log holds several forms, the first of these is read.
+FORMATS = {
+    form.name: form
+    for form in (
+        event_recorder.BINARY,
+        recorded.FORMAT,
+        armnn.FORMAT,
+        armnn_table.FORMAT,
+        tflite_benchmark.CSV,
+        tflite_benchmark.TEXT,
+        ethosu_layer.FORMAT,
+        ethosu_runner.FORMAT,
+        mltk_device.FORMAT,
+        tflm_log.FORMAT,
+        tflm_csv.FORMAT,
+        event_recorder.JSON,
+        event_recorder.TEXT,
+        chaidnn.PERFINFO,
+        chaidnn.CSV,
+    )
+}
+
+
+def read_profile(path: Path, format_name: str | None = None, model: Graph | None = None) -> Profile:
+    """The profile in a file. Each warning names the file."""
+    known = ", ".join(sorted(FORMATS))
+    if format_name is not None and format_name.lower() not in FORMATS:
+        raise NndumpError(f"there is no profile format {format_name}; the known formats are {known}.")
+    source = Source(path, model)
+    if not path.stat().st_size:
+        raise source.error(f"is empty; the known profile formats are {known}.")
+    form = (
+        FORMATS[format_name.lower()]
+        if format_name
+        else next((f for f in FORMATS.values() if f.recognises(source)), None)
+    )
+    if form is None:
+        what = (
+            "is UTF-16, so save it as UTF-8"
+            if source.text.startswith("\ufffd\ufffd") and "\0" in source.text[:4]
+            else "is no profile that nndump recognises"
+        )
+        raise source.error(f"{what}; the known formats are {known}.")
+    profile = form.read(source)
+    # Without a word from the reader, no runs means that the file is something else, or is cut short.
+    if not profile.runs and "iterations" not in profile.details:
+        raise source.error(f"holds no whole {form.name} measurement: it is cut short, or needs another --format.")
+    if any(len(run.layers) > limits.MAX_LAYERS for run in profile.runs):
+        raise source.error(f"has more than {limits.MAX_LAYERS:,} layers in one run.")
+    return replace(profile, path=path, warnings=tuple(f"{path}: {warning}" for warning in profile.warnings))
