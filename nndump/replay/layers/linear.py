@@ -98,6 +98,17 @@ def convolution(layer: Layer, x: FloatArray, *computed: FloatArray) -> FloatArra
     return from_nhwc(layer, _biased(sums, bias))
 
 
+def _correlate_channels(patches: FloatArray, weights: FloatArray) -> FloatArray:
+    batch, rows, columns, height, width, channels = patches.shape
+    if channels > 128 or patches.strides[2] != channels * patches.itemsize:
+        return np.asarray(np.einsum("nhwijc,ijc->nhwc", patches, weights))
+    # With stride 1, columns and channels are one run of memory, and einsum is up to 3 times faster along it.
+    affordable((height, width, columns, channels))
+    lines = patches.transpose(0, 1, 3, 4, 2, 5).reshape(batch, rows, height, width, -1)
+    sums: FloatArray = np.einsum("nhijc,ijc->nhc", lines, np.tile(weights, columns))
+    return sums.reshape(batch, rows, columns, channels)
+
+
 def depthwise_convolution(layer: Layer, x: FloatArray, *computed: FloatArray) -> FloatArray:
     x = image(layer, x)
     weights, bias = weights_and_bias(layer, computed)
@@ -108,8 +119,7 @@ def depthwise_convolution(layer: Layer, x: FloatArray, *computed: FloatArray) ->
         affordable((*x.shape[:3], channels))
         x = np.repeat(x, channels // x.shape[3], axis=3)
     patches = _patches(layer, x, weights.shape[1:3], channels)
-    sums = np.einsum("nhwijc,ijc->nhwc", patches, weights[0])
-    return from_nhwc(layer, _biased(sums, bias))
+    return from_nhwc(layer, _biased(_correlate_channels(patches, weights[0]), bias))
 
 
 def transpose_convolution(layer: Layer, x: FloatArray, *computed: FloatArray) -> FloatArray:
