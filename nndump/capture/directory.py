@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from nndump.capture.attribution import attribute
 from nndump.capture.dumps import group_dumps
 from nndump.capture.exports import Exports, read_exports
 from nndump.capture.listing import Listing, list_directory
@@ -13,7 +14,8 @@ from nndump.core import Capture, Problem, StoredTensor, TensorInfo
 
 def read_networks(listing: Listing, hint: TensorInfo | None) -> Capture:
     dumps = group_dumps(listing.dumps)
-    exports = read_exports(listing, dumps)
+    exports = read_exports(listing)
+    attribute(exports, dumps)
     profiles = {file.network: file.path for file in listing.of_kind(Kind.PROFILE)}
     networks, loose = [], []
     for number in exports.named:
@@ -57,3 +59,9 @@ def dump_in_context(path: Path, hint: TensorInfo | None = None) -> tuple[StoredT
                     ]
                     return replace(stored, name=path.stem), doubts
     return None, []
+
+
+def dump_info(path: Path) -> TensorInfo | None:
+    """The type and quantization that the model beside a dump gives it, if there is one that can be trusted."""
+    stored, _ = dump_in_context(path)
+    return stored.info if stored and stored.info.dtype else None

@@ -1,19 +1,15 @@
-"""The graph files of one preparation of a model, and which network those with no id belong to."""
+"""The graph files of one preparation of a model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-
-import numpy as np
 
 from nndump.capture.dumps import RequestDumps, contradiction, latest
 from nndump.capture.join import join
 from nndump.capture.listing import Listing
 from nndump.capture.names import Kind, NetworkFile, Stamp
 from nndump.capture.problems import reported
-from nndump.capture.sequences import certain_pairs
 from nndump.core import Graph, NndumpError, Problem
-from nndump.core.wording import ranges
 from nndump.formats.models import read_graph
 
 _PREPARED_AT_ONCE = 4  # How many other models may be exported between a model and its own DOT.
@@ -48,6 +44,14 @@ class Exports:
     owners: dict[Export, int] = field(default_factory=dict)
     reasons: dict[Export, str] = field(default_factory=dict)  # Why each of the others has no owner.
 
+    def of(self, network: int) -> Export:
+        """The files that bear this id, together with those that were attributed to it."""
+        parts = [self.named.get(network, Export())]
+        parts += [export for export, owner in self.owners.items() if owner == network]
+        model = next((part.model for part in parts if part.model), None)
+        dot = next((part.dot for part in parts if part.dot), None)
+        return Export(model, dot, [problem for part in parts for problem in part.problems])
+
 
 def belong_together(model: GraphFile | None, dot: GraphFile | None) -> bool:
     """Whether the DOT can be the optimized model. A file that is absent or unreadable contradicts nothing."""
@@ -60,16 +64,14 @@ def belong_together(model: GraphFile | None, dot: GraphFile | None) -> bool:
     return True
 
 
-def read_exports(listing: Listing, requests: Mapping[int, Sequence[RequestDumps]]) -> Exports:
+def read_exports(listing: Listing) -> Exports:
     ids = {file.network for file in listing.network_files if file.network is not None and file.kind is not Kind.MARKER}
-    named = {network: Export() for network in sorted(ids | set(requests))}
+    named = {network: Export() for network in sorted(ids | {file.network for file in listing.dumps})}
     files = listing.of_kind(Kind.MODEL) + listing.of_kind(Kind.DOT)
     for file in files:
         if file.network is not None:
             _add(named[file.network], file)
-    exports = Exports(named, _pair_unnamed([file for file in files if file.network is None]))
-    _attribute(exports, requests)
-    return exports
+    return Exports(named, _pair_unnamed([file for file in files if file.network is None]))
 
 
 def _add(export: Export, file: NetworkFile) -> None:
@@ -98,50 +100,3 @@ def _pair_unnamed(files: list[NetworkFile]) -> list[Export]:
         else:
             exports.append(new)
     return exports
-
-
-def _attribute(exports: Exports, requests: Mapping[int, Sequence[RequestDumps]]) -> None:
-    def fits(export: Export, network: int) -> bool:
-        own = exports.named[network]
-        if (export.model and own.model) or (export.dot and own.dot) or not export.fits(requests.get(network, ())):
-            return False
-        return belong_together(own.model, export.dot) and belong_together(export.model, own.dot)
-
-    # A model with no DOT most often failed to optimize, so it gets only a network that nothing else can claim.
-    free = [network for network, own in exports.named.items() if not (own.model and own.dot)]
-    for with_dot in (True, False):
-        candidates = [export for export in exports.unnamed if bool(export.dot) == with_dot]
-        free = _match(exports, candidates, free, fits)
-
-
-def _match(
-    exports: Exports, candidates: list[Export], networks: list[int], fits: Callable[[Export, int], bool]
-) -> list[int]:
-    """Give candidates their owners where shapes, or shapes and order, leave no choice. Returns the unclaimed ids."""
-    table = np.array([[fits(export, network) for export in candidates] for network in networks], bool)
-    table = table.reshape(len(networks), len(candidates))
-    alone = table & (table.sum(0, keepdims=True) == 1) & (table.sum(1, keepdims=True) == 1)
-    pairs = {column: row for row, column in np.argwhere(alone).tolist()}
-    if all(export.files[0].stamp for export in candidates):
-        pairs = certain_pairs(table.T) | pairs
-    for column, export in enumerate(candidates):
-        possible = [networks[row] for row in np.flatnonzero(table[:, column])]
-        if column in pairs:
-            exports.owners[export] = networks[pairs[column]]
-        elif len(possible) > 1:
-            exports.reasons[export] = f"it fits networks {ranges(possible)} equally well"
-        elif possible:
-            exports.reasons[export] = f"it fits network {possible[0]}, but so does another file"
-        else:
-            exports.reasons[export] = _why_unclaimed(export)
-    return [network for row, network in enumerate(networks) if not table[row].any()]
-
-
-def _why_unclaimed(export: Export) -> str:
-    if not any(file.graph for file in export.files):
-        return "it cannot be read"
-    if not export.dot:
-        return "it fits no network that lacks a model, so its optimization probably failed"
-    if export.model:
-        return "it fits no network that lacks a graph, so it probably failed to load"
-    return "it fits no network that lacks a graph, so it probably ran no request"

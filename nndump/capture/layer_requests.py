@@ -57,7 +57,7 @@ class RequestFinder:
         if in_turn and (not outputs or _all_equal(outputs, self._requests[self._next].outputs)):
             yield self._next
         same_inputs, same_outputs = (
-            _close(_sample(logged, len(ports)), dumped).all(axis=1)
+            np.asarray(_close(_sample(logged, len(ports)), dumped).all(axis=1))
             for logged, ports, dumped in zip(
                 (inputs, outputs), (self._inputs, self._outputs), self._samples, strict=True
             )

@@ -32,7 +32,7 @@ class _Claim:
 
     network: Network
     records: set[Record]
-    evidence: tuple[int, int]  # Requests whose outputs agree too, and requests in all.
+    evidence: tuple[int, int, bool]  # Requests whose outputs agree too, requests in all, and whether the guids do.
 
 
 def attach_layer_values(
@@ -136,10 +136,10 @@ def _claim(match: _Match, log: LayerLog) -> _Claim:
             agreeing, found = agreeing + claimed[1], found + 1
             used.update(inference.values())
     if not used:
-        return _Claim(match.network, used, (0, 0))
+        return _Claim(match.network, used, (0, 0, False))
     problems = match.network.problems + _origin_note(match, log.path)
     network = replace(match.network, graph=graph, requests=tuple(requests), problems=problems)
-    return _Claim(network, used | _not_of_the_model(match, log), (agreeing, found))
+    return _Claim(network, used | _not_of_the_model(match, log), (agreeing, found, match.same_process))
 
 
 def _origin_note(match: _Match, path: Path) -> tuple[Problem, ...]:

@@ -14,10 +14,8 @@ def build_network(
     network: int, exports: Exports, dumps: Sequence[RequestDumps], hint: TensorInfo | None
 ) -> tuple[Network, list[StoredTensor]]:
     """The network, and the dumps under its id that belong to none of its requests."""
-    parts = [exports.named[network], *(export for export, owner in exports.owners.items() if owner == network)]
-    model = next((part.model for part in parts if part.model), None)
-    dot = next((part.dot for part in parts if part.dot), None)
-    problems = [problem for part in parts for problem in part.problems]
+    own = exports.of(network)
+    model, dot, problems = own.model, own.dot, own.problems
 
     full, optimized = _unless_contradicted(model, dumps, problems), _unless_contradicted(dot, dumps, problems)
     if model and full and dumps and (cached := _cached_rival(exports, dumps)):

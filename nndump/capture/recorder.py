@@ -1,0 +1,172 @@
+"""Writes a dump directory as the driver does."""
+
+import shutil
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count as counting
+from os import PathLike
+from pathlib import Path
+
+from nndump.capture.names import Stamp, dump_name, graph_name, parse_name
+from nndump.capture.recorded_values import Values, bound_tensors, layer_tensors
+from nndump.capture.renaming import move
+from nndump.core import Graph, NndumpError, Port, Tensor
+from nndump.formats.armnn import write_armnn
+from nndump.formats.debug_writer import write_record
+from nndump.formats.dot import write_dot
+from nndump.formats.dump import write_dump
+from nndump.formats.files import atomic_write, refuse_overwrite
+from nndump.formats.models import read_graph
+
+
+@dataclass
+class _Recording:
+    graph: Graph | None = None
+    files: list[Path] = field(default_factory=list)
+    last_request: int = 0
+    written: set[Path] = field(default_factory=set)
+
+
+class Recorder:
+    """Export a model, rename it once its network id is known, then dump each request.
+
+    `legacy` selects the dialect of drivers before 21.05. `support_library` selects that library's file names, under
+    which each request replaces the one before. Files of an earlier run are an error, unless `force` is set: then a
+    network replaces all the files that have its id.
+    """
+
+    def __init__(
+        self,
+        directory: str | PathLike[str],
+        *,
+        legacy: bool = False,
+        support_library: bool = False,
+        force: bool = False,
+    ) -> None:
+        self.directory = Path(directory)
+        if self.directory.exists() and not self.directory.is_dir():
+            raise NndumpError(f"{self.directory}: is a file; name a directory.")
+        self._legacy, self._support_library, self._force = legacy, support_library, force
+        self._exported: dict[str, _Recording] = {}
+        self._networks: dict[int, _Recording] = {}
+        self._guids = counting()
+        self._clock = 0
+
+    def export(self, model: Graph | str | PathLike[str]) -> str:
+        """Write the model and its DOT under timestamps. Returns the first, to pass to `rename`."""
+        graph = model if isinstance(model, Graph) else read_graph(Path(model))
+        guids = {layer: next(self._guids) for layer in sorted(layer.id for layer in graph)}
+        numbered = (replace(layer, guid=guids[layer.id], fused=False) for layer in graph)
+        recording = _Recording(Graph(numbered, structure_only=graph.structure_only))
+        assert recording.graph is not None
+        stamp = self._now()
+        if not graph.structure_only:
+            path = self.directory / graph_name(stamp, ".armnn" if isinstance(model, Graph) else Path(model).suffix)
+            with atomic_write(path) as file:
+                if isinstance(model, Graph):
+                    write_armnn(file, model)
+                else:
+                    with Path(model).open("rb") as source:
+                        shutil.copyfileobj(source, file)
+            recording.files.append(path)
+        recording.files.append(self.directory / graph_name(self._now() if recording.files else stamp, ".dot"))
+        with atomic_write(recording.files[-1]) as file:
+            write_dot(file, recording.graph)
+        self._exported[f"{stamp[0]}_{stamp[1]}"] = recording
+        return f"{stamp[0]}_{stamp[1]}"
+
+    def rename(self, timestamp: str, network: int | None = None) -> int:
+        """Give an export its network id, by default the lowest that is free, and return the id."""
+        if timestamp not in self._exported:
+            raise NndumpError(f"{timestamp} is not the timestamp of an export that still needs an id.")
+        if network is None:
+            taken = set(self._networks) | (set() if self._force else set(self._earlier_files()))
+            network = next(number for number in counting() if number not in taken)
+        elif network in self._networks:
+            raise NndumpError(f"{self.directory}: network {network} was already recorded; choose another id.")
+        self._make_room(network)
+        recording = self._networks[network] = self._exported.pop(timestamp)
+        for path in recording.files:
+            move(path, path.with_name(graph_name(network, path.suffix)))
+        return network
+
+    def dump(
+        self,
+        network: int,
+        inputs: Sequence[Values],
+        outputs: Sequence[Values] = (),
+        *,
+        request: int | None = None,
+        layers: Mapping[Port, Values] | None = None,
+    ) -> int:
+        """Write one request and return its number. They count from 1, and 0 is the warm-up.
+
+        Arrays hold stored values, not dequantized ones. `layers` go to `<network>_layers.log`.
+        """
+        recording = self._networks.get(network) or _Recording()
+        number = recording.last_request + 1 if request is None else request
+        if number < 0:
+            raise NndumpError(f"request {number} is not valid; they count from 1, and 0 is the warm-up.")
+        sides = {
+            "Input": bound_tensors(recording.graph, "Input", inputs),
+            "Output": bound_tensors(recording.graph, "Output", outputs),
+        }
+        records = layer_tensors(recording.graph, sides["Input"], layers) if layers else {}
+        files = {
+            self.directory / dump_name(network, None if self._support_library else number, role, index): tensor
+            for role, tensors in sides.items()
+            for index, tensor in enumerate(tensors)
+        }
+        if network not in self._networks:
+            self._make_room(network)
+            self._networks[network] = recording
+        self._write_dumps(files, recording)
+        recording.last_request = number
+        if recording.graph and records:
+            self._append_layers(network, recording.graph, records)
+        return number
+
+    def _write_dumps(self, files: Mapping[Path, Tensor], recording: _Recording) -> None:
+        replaceable = recording.written if self._support_library else set()
+        for path in files:
+            refuse_overwrite(path, self._force or path in replaceable)
+        for path, tensor in files.items():
+            with atomic_write(path, force=self._force or path in replaceable) as file:
+                write_dump(file, tensor, self._legacy)
+        # The outputs of the request before must not pass for those of one that has none.
+        for path in replaceable - set(files):
+            path.unlink(missing_ok=True)
+        recording.written = set(files)
+
+    def _append_layers(self, network: int, graph: Graph, records: Mapping[Port, Tensor]) -> None:
+        with (self.directory / f"{network}_layers.log").open("ab") as file:
+            length = file.tell()
+            try:
+                for port, tensor in records.items():
+                    layer = graph[port.layer]
+                    write_record(file, layer.guid or 0, layer.name, port.slot, tensor)
+            except BaseException:
+                file.truncate(length)
+                raise
+
+    def _now(self) -> Stamp:
+        self._clock = max(time.monotonic_ns(), self._clock + 1)
+        return divmod(self._clock, 10**9)
+
+    def _earlier_files(self) -> dict[int, list[Path]]:
+        files: dict[int, list[Path]] = {}
+        for path in sorted(self.directory.glob("*")):
+            number, _, rest = path.name.partition("_")
+            if (parsed := parse_name(path)) and parsed.network is not None:
+                files.setdefault(parsed.network, []).append(path)
+            elif rest == "layers.log" and number.isdecimal():
+                files.setdefault(int(number), []).append(path)
+        return files
+
+    def _make_room(self, network: int) -> None:
+        if network < 0:
+            raise NndumpError(f"network id {network} is not valid; they count from 0.")
+        for path in self._earlier_files().get(network, []):
+            refuse_overwrite(path, self._force)
+            path.unlink()

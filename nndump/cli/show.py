@@ -1,0 +1,111 @@
+"""nndump show"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from nndump.cli.output import emit, force_option, json_option
+from nndump.cli.typing_options import tensor_info, tensor_options
+
+if TYPE_CHECKING:
+    from nndump.api.showing import Contents
+    from nndump.core import StoredTensor
+
+_MOST_ROWS = 200
+
+
+@click.command("show")
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option("--layer", metavar="GUID|NAME", help="Pick one layer of a log, or one array of an .npz.")
+@click.option("--iteration", type=click.IntRange(0), help="Pick one inference of a log, counting from 0.")
+@click.option("--slot", type=click.IntRange(0), help="Pick one output of a layer that has several.")
+@click.option("-o", "--output", type=click.Path(path_type=Path), help="Draw the tensor's channels in this PNG file.")
+@click.option("--nchw", is_flag=True, help="Draw with channels before height and width, not after them.")
+@click.option("--model", type=click.Path(path_type=Path), help="A .tflite or .armnn that types a raw file.")
+@tensor_options
+@force_option
+@json_option
+def command(
+    file: Path,
+    layer: str | None,
+    iteration: int | None,
+    slot: int | None,
+    output: Path | None,
+    nchw: bool,
+    model: Path | None,
+    dtype: str | None,
+    scale: float | None,
+    zero_point: int | None,
+    shape: str | None,
+    force: bool,
+    as_json: bool,
+) -> None:
+    """Describe a tensor, a log of layer values, a model or a logcat.
+
+    A tensor is a .dump, .npy, .npz, raw or ExecuteNetwork file, a record of a Debug log, or a .numpy file. A model is
+    an .armnn, .tflite or .dot file. Of a logcat, the driver's model summaries are shown.
+    """
+    from nndump.analysis.statistics import describe
+    from nndump.api.showing import draw, read_contents, select
+    from nndump.api.tensors import notes_on
+    from nndump.formats.models import MODEL_SUFFIXES
+    from nndump.report.tensor import tensor_json, tensor_text, title
+
+    picking = any(option is not None for option in (layer, iteration, slot, output))
+    if file.suffix.lower() in MODEL_SUFFIXES:
+        if picking:
+            raise click.UsageError("those options are for tensors; `nndump graph` draws a model or a part of it.")
+        return _show_model(file, as_json)
+    info = tensor_info(dtype, scale, zero_point, shape)
+    contents = read_contents(file, model, info)
+    if picking and not contents.tensors:
+        raise click.UsageError(f"those options are for tensors, and {file} holds none.")
+    chosen, notes = select(file, contents.tensors, layer, slot, iteration) if picking else (list(contents.tensors), [])
+    if len(chosen) != 1 or (contents.summaries and not picking):
+        if output:
+            raise click.UsageError(f"{file} holds {len(chosen):,} tensors; pick the one to draw with --layer.")
+        return _show_many(file, contents, chosen, as_json)
+
+    stored, tensor = chosen[0], chosen[0].load()
+    statistics = describe(tensor)
+    if output:
+        draw(output, title(stored), tensor, statistics, channels_first=nchw, force=force)
+    notes += [*contents.warnings, *notes_on(file, tensor, info)]
+    return emit(
+        as_json,
+        lambda: {"kind": "tensor", **tensor_json(stored, tensor, statistics), "warnings": notes},
+        lambda: tensor_text(stored, tensor, statistics),
+        notes,
+    )
+
+
+def _show_model(file: Path, as_json: bool) -> None:
+    from nndump.api.graphs import load_graph
+    from nndump.report.model import model_json, model_text
+
+    graph = load_graph(file)
+    emit(as_json, lambda: {"kind": "model", **model_json(graph), "warnings": []}, lambda: model_text(graph))
+
+
+def _show_many(file: Path, contents: "Contents", chosen: list["StoredTensor"], as_json: bool) -> None:
+    from rich.console import Group
+
+    from nndump.api.showing import examine
+    from nndump.report.summaries import summaries_json, summaries_text
+    from nndump.report.tensor import stored_json, tensor_json, tensors_text
+
+    log = contents.summaries
+    notes = [*contents.warnings, *(log.warnings if log else ())]
+    rows, documents = [], []
+    for stored in chosen if as_json else chosen[:_MOST_ROWS]:
+        read = examine(stored, notes)
+        rows.append((stored, read[1] if read else None))
+        documents.append(tensor_json(stored, *read) if read else stored_json(stored))
+    document = {"kind": "tensors" if chosen else "logcat", "tensors": documents, **(summaries_json(log) if log else {})}
+
+    def terminal() -> Group:
+        listed = [tensors_text(str(file), rows, len(chosen))] if chosen else []
+        return Group(*listed, *([summaries_text(log)] if log else []))
+
+    emit(as_json, lambda: {**document, "warnings": notes}, terminal, notes)
