@@ -31,7 +31,8 @@ def test_reads_every_file_as_its_source(shared, dialect):
         dtype = DataType(facts["armnn_type"])
         tensor = read_dump(path, TensorInfo(None, dtype))
         written = np.zeros(source.size, bool)
-        written[facts.get("flat_indices_in_file_order", slice(None))] = True
+        indices = facts.get("flat_indices_in_file_order", "identity")
+        written[slice(None) if indices == "identity" else indices] = True
         assert tensor.shape == read_dump_header(path).shape == (source.shape or (1,)), path
         assert np.array_equal(~tensor.missing.ravel(), written), path
         assert bool(tensor.warnings) == (not written.all()), path
