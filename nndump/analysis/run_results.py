@@ -1,0 +1,39 @@
+"""What `run` did."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from nndump.core import Tensor, TensorInfo
+
+
+@dataclass(frozen=True)
+class OutputSummary:
+    """One output of one request, in real units. NaN is left out; with nothing else there, the figures are None."""
+
+    request: int
+    name: str
+    min: float | None = None
+    max: float | None = None
+    argmax: int | None = None  # A flat index.
+
+    @classmethod
+    def of(cls, request: int, name: str, tensor: Tensor) -> "OutputSummary":
+        real = tensor.real
+        if np.isnan(real).all():
+            return cls(request, name)
+        return cls(request, name, float(np.nanmin(real)), float(np.nanmax(real)), int(np.nanargmax(real)))
+
+
+@dataclass(frozen=True)
+class RunResult:
+    model: Path
+    directory: Path
+    engine: str  # "replay" or "litert".
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    requests: tuple[int, ...]
+    summaries: tuple[OutputSummary, ...]
+    files: tuple[Path, ...]
+    warnings: tuple[str, ...]

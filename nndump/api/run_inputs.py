@@ -1,0 +1,122 @@
+"""Turns the files, directory or arrays given to `run` into requests."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+import numpy.typing as npt
+
+from nndump.capture.directory import dump_info
+from nndump.capture.names import DumpFile, parse_name
+from nndump.capture.scan import scan
+from nndump.core import Array, Network, NndumpError, Tensor, TensorInfo
+from nndump.core.wording import count, ranges
+from nndump.formats.tensor_files import stored_tensors, tensor_format
+from nndump.replay.feeding import fitting_shape, split_requests
+
+Source = str | PathLike[str] | Tensor | Array
+
+
+@dataclass(frozen=True)
+class Given:
+    """One input of one request, as the user has it."""
+
+    source: str
+    tensor: Tensor
+    request: int | None = None  # The number that the driver gave its request.
+
+
+def as_tensor(values: Tensor | npt.ArrayLike) -> Tensor:
+    if isinstance(values, Tensor):
+        return values
+    array = np.asarray(values)
+    return Tensor(array.astype(array.dtype.newbyteorder("="), copy=False))
+
+
+def paths_in(sources: Sequence[Source]) -> list[Path]:
+    return [Path(source) for source in sources if isinstance(source, str | PathLike)]
+
+
+def gather(sources: Sequence[Source], wanted: Sequence[TensorInfo], model: Path) -> dict[int, list[Given]]:
+    """Each request's inputs, by its number. Dumps keep their numbers, so that `diff` pairs the same requests."""
+    if not wanted:
+        raise NndumpError(f"{model}: has no inputs, so there is nothing to run it on.")
+    if directories := [path for path in paths_in(sources) if path.is_dir()]:
+        if len(sources) > 1:
+            raise NndumpError(f"{directories[0]}: is a directory, which gives every input; name it alone.")
+        given = list(_from_directory(directories[0], wanted, model))
+    else:
+        given = []
+        for position, source in enumerate(sources):
+            given += _from_source(source, position, wanted[len(given) % len(wanted)])
+    if not given or len(given) % len(wanted):
+        needs = f"takes {count(len(wanted), 'input')} for each request, and got {len(given)} in all"
+        raise NndumpError(f"{model}: {needs}; give them in this order: {'; '.join(map(str, wanted))}.")
+    groups = (given[start : start + len(wanted)] for start in range(0, len(given), len(wanted)))
+    requests = [request for group in groups for request in _unstacked(group, wanted)]
+    numbers = [request[0].request for request in requests if request[0].request is not None]
+    if len(set(numbers)) < len(requests):
+        return dict(enumerate(requests, 1))
+    return dict(sorted(zip(numbers, requests, strict=True), key=lambda pair: pair[0]))
+
+
+def _unstacked(group: list[Given], wanted: Sequence[TensorInfo]) -> list[list[Given]]:
+    stacks = [split_requests(given.tensor, info) for given, info in zip(group, wanted, strict=True)]
+    if len(set(map(len, stacks))) > 1:
+        held = ", ".join(f"{given.source} holds {len(stack)}" for given, stack in zip(group, stacks, strict=True))
+        raise NndumpError(f"the inputs hold different numbers of requests: {held}.")
+    if len(stacks[0]) == 1:
+        return [group]
+    columns = ([Given(given.source, tensor) for tensor in stack] for given, stack in zip(group, stacks, strict=True))
+    return [list(request) for request in zip(*columns, strict=True)]
+
+
+def _from_source(source: Source, position: int, wanted: TensorInfo) -> list[Given]:
+    if not isinstance(source, str | PathLike):
+        return [Given(f"inputs[{position}]", as_tensor(source))]
+    path = Path(source)
+    kind = tensor_format(path)
+    if kind == "raw":
+        _check_raw_length(path, wanted)
+        hint: TensorInfo | None = wanted
+    else:
+        # Text is not told to be quantized: it may hold real values, and then its numbers show it.
+        floating = kind not in ("npy", "npz") and wanted.dtype and wanted.dtype.is_float
+        hint = (dump_info(path) if kind == "dump" else None) or (TensorInfo(None, wanted.dtype) if floating else None)
+    name = parse_name(path)
+    request = name.request if isinstance(name, DumpFile) else None
+    return [Given(str(path), stored.load(), request) for stored in stored_tensors(path, hint)]
+
+
+def _check_raw_length(path: Path, wanted: TensorInfo) -> None:
+    # One request a file: four requests of bytes could not be told from one of floats.
+    if wanted.nbytes not in (None, length := path.stat().st_size):
+        cause = f"holds {count(length, 'byte')}, but its input, {wanted}, takes {wanted.nbytes:,}"
+        raise NndumpError(f"{path}: {cause}; use .npy for another type or for several requests.")
+
+
+def _fits(network: Network, wanted: Sequence[TensorInfo]) -> bool:
+    return any(
+        sorted(request.inputs) == list(range(len(wanted)))
+        and all(fitting_shape(each.info.known_shape or (), wanted[index]) for index, each in request.inputs.items())
+        for request in network.requests
+    )
+
+
+def _from_directory(path: Path, wanted: Sequence[TensorInfo], model: Path) -> Iterator[Given]:
+    networks = [network for network in scan(path).networks if _fits(network, wanted)]
+    own = [network for network in networks if network.model_path and network.model_path.samefile(model)]
+    if not networks:
+        inputs = "; ".join(map(str, wanted))
+        raise NndumpError(f"{path}: has no dumped request that fits the model's inputs ({inputs}); name the files.")
+    if len(own or networks) > 1:
+        ids = ranges(network.id for network in networks)
+        raise NndumpError(f"{path}: networks {ids} all fit the model's inputs; name the input dumps of one.")
+    for request in (own or networks)[0].requests:
+        for index in range(len(wanted)):
+            if index not in request.inputs:
+                raise NndumpError(f"{path}: request {request.number} has no Input{index}; name the files to run.")
+            stored = request.inputs[index]
+            yield Given(str(stored.path), stored.load(), request.number)

@@ -1,0 +1,159 @@
+"""Running a model on the host."""
+
+import shutil
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from os import PathLike
+from pathlib import Path
+
+import numpy.typing as npt
+
+from nndump.analysis.run_results import OutputSummary, RunResult
+from nndump.api.run_inputs import Given, Source, as_tensor, gather, paths_in
+from nndump.capture.names import parse_name
+from nndump.capture.profiler import Profiler
+from nndump.capture.recorder import Recorder
+from nndump.capture.scan import scan
+from nndump.core import Graph, NndumpError, NndumpWarning, Port, Progress, Tensor, TensorInfo, no_progress
+from nndump.core.wording import count
+from nndump.formats.files import refuse_overwrite
+from nndump.replay.engines import Engine, Timer
+from nndump.replay.feeding import fit
+
+_NETWORK = 0
+
+
+class Model:
+    """An .armnn or .tflite model, loaded once to run many inputs.
+
+    `inputs` and `outputs` give each tensor's `shape`, `dtype`, `quantization` and `nbytes`.
+    """
+
+    def __init__(self, path: str | PathLike[str]) -> None:
+        self._engine = Engine(Path(path))
+        self.graph: Graph = self._engine.graph
+        self.inputs: tuple[TensorInfo, ...] = _input_infos(self.graph)
+        self.outputs: tuple[TensorInfo, ...] = _output_infos(self.graph)
+
+    def run(self, *inputs: Tensor | npt.ArrayLike) -> list[Tensor]:
+        """One request. Integer arrays hold stored values; floats for a quantized input are quantized, with a warning."""
+        if len(inputs) != len(self.inputs):
+            raise NndumpError(f"{self._engine.path}: takes {count(len(self.inputs), 'input')}, not {len(inputs)}.")
+        given = [Given(f"argument {position}", as_tensor(values)) for position, values in enumerate(inputs, 1)]
+        notes: list[str] = []
+        values = self._engine.run(_fitted(given, self.inputs, notes))
+        for note in filter(None, (*notes, self._engine.fallback)):
+            warnings.warn(note, NndumpWarning, stacklevel=2)
+        return _outputs(self.graph, values)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(str, infos)) for infos in (self.inputs, self.outputs))
+        return f"<Model {self._engine.path.name}: {inputs} -> {outputs}>"
+
+
+def load_model(path: str | PathLike[str]) -> Model:
+    """Read an .armnn or .tflite model, ready to run."""
+    return Model(path)
+
+
+def run(
+    model: str | PathLike[str],
+    inputs: Source | Sequence[Source],
+    output: str | PathLike[str],
+    *,
+    layers: bool = False,
+    profile: bool = False,
+    force: bool = False,
+    progress: Progress = no_progress,
+) -> RunResult:
+    """Run a model and write what a driver would dump, as network 0 of the directory `output`.
+
+    `inputs` are files or arrays in the order of the model's inputs, request after request, or one dump directory.
+    """
+    engine, directory = Engine(Path(model), layers=layers), Path(output)
+    sources = [inputs] if isinstance(inputs, str) or not isinstance(inputs, Sequence) else list(inputs)
+    replaced = _replaceable(directory, [engine.path, *paths_in(sources)], force)
+    graph, wanted = engine.graph, _input_infos(engine.graph)
+    notes: list[str] = []
+    requests = {number: _fitted(given, wanted, notes) for number, given in gather(sources, wanted, engine.path).items()}
+    summaries: list[OutputSummary] = []
+    files: list[Path] = []
+    with _staged(directory, replaced, files) as staging:
+        recorder, profiler = Recorder(staging), Profiler()
+        recorder.rename(recorder.export(engine.path), _NETWORK)
+        timer = _timer(profiler, staging) if profile else lambda layer: nullcontext()
+        for done, (number, tensors) in enumerate(requests.items()):
+            progress("Running", done, len(requests))
+            with profiler.run(warmup=number == 0):
+                values = engine.run(tensors, timer)
+            outputs = _outputs(graph, values)
+            recorder.dump(_NETWORK, tensors, outputs, request=number, layers=values if layers else None)
+            summaries += (OutputSummary.of(number, f"Output{index}", tensor) for index, tensor in enumerate(outputs))
+        if profile:
+            profiler.save(staging / f"{_NETWORK}_profiling.json")
+    if engine.fallback:
+        notes.append(engine.fallback + (" The profile times whole requests, not layers." if profile else ""))
+    infos = wanted, _output_infos(graph)
+    done_here = tuple(requests), tuple(summaries), tuple(files), tuple(dict.fromkeys(notes))
+    return RunResult(engine.path, directory, engine.name, *infos, *done_here)
+
+
+def _input_infos(graph: Graph) -> tuple[TensorInfo, ...]:
+    return tuple(layer.outputs[0] for layer in graph.inputs)
+
+
+def _output_infos(graph: Graph) -> tuple[TensorInfo, ...]:
+    return tuple(graph.info(layer.inputs[0]) for layer in graph.outputs)
+
+
+def _outputs(graph: Graph, values: dict[Port, Tensor]) -> list[Tensor]:
+    return [values[layer.inputs[0]] for layer in graph.outputs]
+
+
+def _fitted(given: Sequence[Given], wanted: Sequence[TensorInfo], notes: list[str]) -> list[Tensor]:
+    fits = [fit(each.tensor, wanted[index], each.source, f"Input{index}") for index, each in enumerate(given)]
+    notes += (note for _, note in fits if note)
+    return [tensor for tensor, _ in fits]
+
+
+def _timer(profiler: Profiler, directory: Path) -> Timer:
+    """Spans carry the guids of the DOT in `directory`, which is how `profile` and `graph` find their layers."""
+    guids = {layer.id: layer.guid for network in scan(directory).networks for layer in network.graph or ()}
+    return lambda layer: profiler.span(layer.name or layer.type, type=layer.type, guid=guids.get(layer.id))
+
+
+def _replaceable(directory: Path, sources: Sequence[Path], force: bool) -> list[Path]:
+    """The files of an earlier network 0. All must go, or its requests would pass for this run's."""
+    if directory.exists() and not directory.is_dir():
+        raise NndumpError(f"{directory}: is a file; name a directory.")
+    names = {path: parse_name(path) for path in sorted(directory.glob("*"))}
+    earlier = [path for path, name in names.items() if name and name.network == _NETWORK]
+    earlier += [path for path in names if path.name == f"{_NETWORK}_layers.log"]
+    read = {source.resolve() for source in sources}
+    if earlier and read & {path.resolve() for path in (directory, *earlier)}:
+        raise NndumpError(
+            f"{directory}: holds the model or the inputs, which would be replaced; name another directory."
+        )
+    for path in earlier:
+        refuse_overwrite(path, force)
+    return earlier
+
+
+@contextmanager
+def _staged(directory: Path, replaced: Sequence[Path], files: list[Path]) -> Iterator[Path]:
+    """A place to write, whose files move to `directory`, and are listed in `files`, only if all goes well."""
+    existed = directory.exists()
+    directory.mkdir(parents=True, exist_ok=True)
+    staging = Path(tempfile.mkdtemp(prefix=".nndump-", suffix=".part", dir=directory))
+    try:
+        yield staging
+        for path in replaced:
+            path.unlink()
+        files += (path.replace(directory / path.name) for path in sorted(staging.iterdir()))
+    finally:
+        shutil.rmtree(staging)
+        if not existed:
+            with suppress(OSError):
+                directory.rmdir()

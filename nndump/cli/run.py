@@ -1,0 +1,55 @@
+"""nndump run"""
+
+from pathlib import Path
+
+import click
+
+from nndump.cli.output import emit, force_option, json_option, progress_bar
+
+_PATH = click.Path(path_type=Path)
+
+
+@click.command("run")
+@click.argument("model", type=_PATH)
+@click.argument("more", metavar="--input X...", nargs=-1, type=_PATH)
+@click.option(
+    "-i",
+    "--input",
+    "inputs",
+    metavar="X",
+    type=_PATH,
+    multiple=True,
+    required=True,
+    help="A .npy, raw or dump file, or a dump directory.",
+)
+@click.option("-o", "--output", metavar="DIR", type=_PATH, required=True, help="The directory to write.")
+@click.option("--layers", is_flag=True, help="Also write every layer's values.")
+@click.option("--profile", is_flag=True, help="Also write the time that each layer took on this host.")
+@force_option
+@json_option
+def command(
+    model: Path,
+    more: tuple[Path, ...],
+    inputs: tuple[Path, ...],
+    output: Path,
+    layers: bool,
+    profile: bool,
+    force: bool,
+    as_json: bool,
+) -> None:
+    """Run a model on the host and write a dump directory.
+
+    MODEL is an .armnn or .tflite file, and DIR can be the reference side of `diff`. Give the inputs in the model's
+    order, request after request. A .npy file may stack requests on its first axis, and a dump directory gives all of
+    its requests. Floats for a quantized input are quantized.
+    """
+    from nndump.api.running import run
+    from nndump.report.running import run_json, run_text
+
+    if more and len(inputs) > 1:
+        raise click.UsageError(
+            "give --input once before all the files, or once before each, so that their order is clear."
+        )
+    with progress_bar() as progress:
+        result = run(model, inputs + more, output, layers=layers, profile=profile, force=force, progress=progress)
+    emit(as_json, lambda: run_json(result), lambda: run_text(result), result.warnings)
