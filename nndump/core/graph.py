@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from nndump.core.errors import NndumpError
@@ -94,12 +95,12 @@ class Graph:
     def __repr__(self) -> str:
         return f"<Graph of {len(self)} layers>"
 
-    @property
+    @cached_property
     def inputs(self) -> tuple[Layer, ...]:
         """Input layers, in the order of their dumps."""
         return self._bound("Input")
 
-    @property
+    @cached_property
     def outputs(self) -> tuple[Layer, ...]:
         """Output layers, in the order of their dumps. Each has one input and no output."""
         return self._bound("Output")
