@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from nndump.capture.dumps import RequestDumps
+from nndump.capture.dumps import RequestDumps, bound_infos, latest
 from nndump.capture.exports import Export, Exports, belong_together
 from nndump.capture.sequences import certain_pairs
 from nndump.core.wording import ranges
@@ -14,9 +14,18 @@ def attribute(exports: Exports, requests: Mapping[int, Sequence[RequestDumps]]) 
     """Fill in `owners` and `reasons`. Owners that are already there were stated by the user, and stand."""
 
     held = {network: exports.of(network) for network in exports.named}
+    # A test suite leaves thousands of networks, and the first input's shape quickly rules out most pairs.
+    shapes = {export: _first_input_shape(export) for export in exports.unnamed}
+    dumped = {
+        network: dump.info.known_shape
+        for network, dumps in requests.items()
+        if (dump := latest(dumps).files["Input"].get(0))
+    }
 
     def fits(export: Export, network: int) -> bool:
         own = held[network]
+        if shapes[export] and dumped.get(network) and shapes[export] != dumped[network]:
+            return False
         if (export.model and own.model) or (export.dot and own.dot) or not export.fits(requests.get(network, ())):
             return False
         return belong_together(own.model, export.dot) and belong_together(export.model, own.dot)
@@ -28,6 +37,11 @@ def attribute(exports: Exports, requests: Mapping[int, Sequence[RequestDumps]]) 
             export for export in exports.unnamed if bool(export.dot) == with_dot and export not in exports.owners
         ]
         free = _match(exports, candidates, free, fits)
+
+
+def _first_input_shape(export: Export) -> tuple[int, ...] | None:
+    inputs = [info for file in export.files if file.graph for info in bound_infos(file.graph, "Input")]
+    return inputs[0].known_shape if inputs and all(inputs[0].shape or ()) else None
 
 
 def _match(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nndump.capture.dumps import RequestDumps, contradiction, latest
-from nndump.capture.join import join
+from nndump.capture.join import disagreements, join
 from nndump.capture.listing import Listing
 from nndump.capture.names import Kind, NetworkFile, Stamp
 from nndump.capture.problems import reported
@@ -53,12 +53,20 @@ class Exports:
         return Export(model, dot, [problem for part in parts for problem in part.problems])
 
 
+def strict_join(model: Graph, optimized: Graph) -> Graph:
+    """The join, if no layer differs: a stale model may be a near twin of the one that ran."""
+    joined = join(model, optimized)
+    if differences := disagreements(joined, optimized):
+        raise NndumpError(f"{differences[0]}.")
+    return joined
+
+
 def belong_together(model: GraphFile | None, dot: GraphFile | None) -> bool:
     """Whether the DOT can be the optimized model. A file that is absent or unreadable contradicts nothing."""
     if not (model and model.graph and dot and dot.graph):
         return True
     try:
-        join(model.graph, dot.graph)
+        strict_join(model.graph, dot.graph)
     except NndumpError:
         return False
     return True

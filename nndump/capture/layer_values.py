@@ -9,7 +9,7 @@ from nndump.capture.layer_guids import match_relative_guids, match_same_guids, s
 from nndump.capture.layer_logs import TO_HALF, LayerLog, Logged, logged_layers, split_networks
 from nndump.capture.layer_requests import RequestFinder, split_inferences
 from nndump.capture.layer_structure import Groups, find_inputs, is_weight, match_structure, weight_sizes
-from nndump.core import DataType, Graph, Network, NndumpError, Port, Problem, StoredTensor, TensorInfo
+from nndump.core import DataType, Graph, Layer, Network, NndumpError, Port, Problem, StoredTensor, TensorInfo
 from nndump.core.wording import count
 from nndump.formats.debug_log import Record
 from nndump.formats.tensor_files import stored_record
@@ -108,10 +108,15 @@ def _through_own_dot(nodes: Mapping[int, int], graph: Graph, dot: Graph) -> Grou
 
 
 def _computed_by(nodes: Mapping[int, int], joined: Graph, graph: Graph) -> Groups:
-    members: dict[int | None, list[int]] = {}
+    members: dict[int | None, list[Layer]] = {}
     for layer in sorted(joined, key=lambda layer: not layer.fused):
-        members.setdefault(layer.guid, []).append(layer.id)
-    return {guid: tuple(graph[member] for member in members[node]) for guid, node in nodes.items() if node in members}
+        members.setdefault(layer.guid, []).append(layer)
+    groups = {}
+    for guid, node in nodes.items():
+        # A node may stand for no one result: a whole compiled subgraph has several, and a moved permute none.
+        if len({(layer.type, layer.inputs) for layer in members.get(node, ()) if not layer.fused}) == 1:
+            groups[guid] = tuple(graph[layer.id] for layer in members[node])
+    return groups
 
 
 def _claim(match: _Match, log: LayerLog) -> _Claim:

@@ -40,7 +40,7 @@ def is_layer_file(path: Path) -> bool:
 def list_directory(path: Path) -> Listing:
     listing = Listing(path)
     with os.scandir(path) as entries:
-        found = [(Path(entry.path), entry.is_dir(), entry.is_file() or entry.is_symlink()) for entry in entries]
+        found = [(Path(entry.path), entry.is_dir(), _is_file(entry)) for entry in entries]
     for file, is_folder, is_file in sorted(found, key=lambda entry: (natural_order(entry[0]), entry[0].name)):
         name = file.name.lower()
         if (name.startswith(".") and name != ".numpy") or name in _HOUSEKEEPING:
@@ -52,6 +52,11 @@ def list_directory(path: Path) -> Listing:
         elif is_file:
             _add_file(listing, file)
     return listing
+
+
+def _is_file(entry: os.DirEntry[str]) -> bool:
+    """A broken link counts, so that it is reported. A pipe or a device does not, as reading one may never end."""
+    return entry.is_file() or not Path(entry.path).exists()
 
 
 def _add_file(listing: Listing, path: Path) -> None:

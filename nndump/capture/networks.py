@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from nndump.capture.dumps import RequestDumps, contradiction, latest
-from nndump.capture.exports import Export, Exports, GraphFile
-from nndump.capture.join import join
+from nndump.capture.exports import Export, Exports, GraphFile, strict_join
 from nndump.capture.problems import START_AFRESH
 from nndump.capture.requests import build_requests
 from nndump.core import Graph, Network, NndumpError, Problem, StoredTensor, TensorInfo
@@ -17,7 +16,9 @@ def build_network(
     own = exports.of(network)
     model, dot, problems = own.model, own.dot, own.problems
 
-    full, optimized = _unless_contradicted(model, dumps, problems), _unless_contradicted(dot, dumps, problems)
+    doubts: list[Problem] = []
+    full, optimized = _unless_contradicted(model, dumps, doubts), _unless_contradicted(dot, dumps, doubts)
+    problems += doubts[:1]
     if model and full and dumps and (cached := _cached_rival(exports, dumps)):
         cause = f"may be stale: {cached.path.name}, as a model loaded from the cache leaves it, fits the same dumps"
         problems.append(Problem(f"{model.path}: {cause}. {START_AFRESH}", model.path))
@@ -25,10 +26,11 @@ def build_network(
     graph = full or optimized
     if model and dot and full and optimized:
         try:
-            graph = join(full, optimized)
+            graph = strict_join(full, optimized)
         except NndumpError as error:
-            cause = f"is not the model that {dot.path.name} shows, so it is not used: {str(error).rstrip('.')}"
-            problems.append(Problem(f"{model.path}: {cause}. {START_AFRESH}", model.path))
+            cause = f"contradicts {dot.path.name}, so it is not used: {error}"
+            way_out = f"{START_AFRESH} If it was the optimizer that changed the network, move the DOT away instead."
+            problems.append(Problem(f"{model.path}: {cause} {way_out}", model.path))
             graph = optimized
 
     requests, orphans = build_requests(network, dumps, graph, hint, problems)

@@ -36,32 +36,29 @@ def _read_part(path: Path, model: Graph, name: str) -> Tensor:
 def runner_network(paths: Sequence[Path], model: Graph, model_path: Path) -> tuple[Network, list[StoredTensor]]:
     """A request for each OFM file, and the inputs that cannot be given to one."""
     problems: list[Problem] = []
-    inputs: list[list[StoredTensor]] = []
-    outputs: list[list[StoredTensor]] = []
+    inputs: dict[Path, list[StoredTensor]] = {}
+    outputs: dict[Path, list[StoredTensor]] = {}
     for path in paths:
         with reported(problems, path):
             tensors = feature_map_tensors(path, model)
-            (inputs if tensors and tensors[0].name.startswith("Input") else outputs).append(tensors)
-    # The runner numbers its outputs from 0, in the order of its -i options. Request 0 would be a warm-up.
-    suffixes = [tensors[0].path.suffix[1:] for tensors in outputs if tensors and tensors[0].path]
-    numbered = len(set(suffixes)) == len(outputs) and all(suffix.isdecimal() for suffix in suffixes)
-    numbers = [int(suffix) + 1 for suffix in suffixes] if numbered else list(range(1, len(outputs) + 1))
-    paired = len(inputs) == len(outputs) or (numbered and max(numbers, default=0) == len(inputs))
-    by_number = len(inputs) != len(outputs)
-    requests = [
-        Request(
-            number,
-            dict(enumerate(inputs[number - 1 if by_number else position] if paired else ())),
-            dict(enumerate(tensors)),
-        )
-        for position, (number, tensors) in enumerate(
-            sorted(zip(numbers, outputs, strict=True), key=lambda pair: pair[0])
-        )
-    ]
+            (inputs if tensors and tensors[0].name.startswith("Input") else outputs)[path] = tensors
+    # The runner numbers its files from 0, in the order of its -i options, and a failed inference may leave none.
+    numbers = [int(path.suffix[1:]) for path in outputs if path.suffix[1:].isdecimal()]
+    if len(set(numbers)) == len(outputs):
+        paired = len(inputs) > max(numbers, default=0)
+    else:
+        numbers, paired = list(range(len(outputs))), len(inputs) == len(outputs)
+    unused = dict(enumerate(inputs.values()))
+    requests = tuple(
+        Request(number + 1, dict(enumerate(unused.pop(number) if paired else ())), dict(enumerate(outputs[path])))
+        for number, path in sorted(zip(numbers, outputs, strict=True))
+    )
     if inputs and outputs and (len(inputs) > 1 or not paired):
-        names = some(tensors[0].path.name for tensors in inputs if tensors[0].path)
         how = "are taken to have run in that order" if paired else "cannot be paired with the output files"
+        names = some(path.name for path in inputs)
         problems.append(Problem(f"{paths[0].parent}: the inputs ({names}) {how}.", blocking=False))
-    used = {stored for request in requests for stored in request.inputs.values()}
-    unused = [stored for tensors in inputs for stored in tensors if stored not in used]
-    return Network(0, tuple(requests), model, model_path=model_path, problems=tuple(problems)), unused
+    if paired and unused:
+        names = some(path.name for number, path in enumerate(inputs) if number in unused)
+        problems.append(Problem(f"{paths[0].parent}: no output file is there for {names}."))
+    network = Network(0, requests, model, model_path=model_path, problems=tuple(problems))
+    return network, [stored for tensors in unused.values() for stored in tensors]

@@ -18,11 +18,13 @@ _LARGEST_CELL, _SMALLEST_TILE = 40, 64
 _SIGNED_SCALE = (*TIME_SCALE[:0:-1], "#ffffff", *ERROR_SCALE[1:])
 # Each mark has a pattern as well as a colour, so that none can be taken for a value.
 _MARKS = {"missing": ("#9aa5b1", "#ffffff"), "infinite": ("#000000", "#ffffff"), "NaN": ("#e6009e", "#000000")}
+_FILLER = -1  # The mark of the cells after a vector's end.
 
 
 def channels_png(title: str, tensor: Tensor, statistics: Statistics, *, channels_first: bool = False) -> bytes:
-    values, labels = _planes(tensor.real, channels_first)
-    marks = np.select([_planes(tensor.missing, channels_first)[0], np.isinf(values), np.isnan(values)], [1, 2, 3])
+    values, labels = _planes(tensor.real, channels_first, 0)
+    kinds = np.select([tensor.missing, np.isinf(tensor.real), np.isnan(tensor.real)], [1, 2, 3]).astype(np.int8)
+    marks, _ = _planes(kinds, channels_first, _FILLER)
     tiles, height, width = values.shape
     shown = min(tiles, _MOST_TILES)
     columns, zoom, stride = _arrangement(shown, height, width)
@@ -67,28 +69,29 @@ class _Scale:
         return colors
 
 
-def _planes(values: Array, channels_first: bool) -> tuple[Array, list[str]]:
+def _planes(values: Array, channels_first: bool, filler: float) -> tuple[Array, list[str]]:
     """[tile, height, width], and a label for each tile."""
+    values = np.atleast_1d(values)
     if values.ndim >= 3:
         planar = values if channels_first else np.moveaxis(values, -1, -3)
         channels, height, width = planar.shape[-3:]
-        tiles = planar.reshape(-1, height, width)
         if height * width > 1:
-            batched = len(tiles) > channels
+            tiles = planar.reshape(-1, height, width)
             labels = [divmod(tile, channels) for tile in range(min(len(tiles), _MOST_TILES))]
-            return tiles, [f"n {batch}, c {channel}" if batched else f"c {channel}" for batch, channel in labels]
-    rows = values.reshape(-1, channels if values.ndim >= 3 else values.shape[-1] if values.ndim else 1)
-    if len(rows) > 1:
-        return rows[np.newaxis], [f"{len(rows):,} rows of {rows.shape[1]:,}"]
+            return tiles, [f"n {n}, c {c}" if len(tiles) > channels else f"channel {c}" for n, c in labels]
+        values = values.reshape(-1, channels)
+    if values.size > values.shape[-1]:
+        return values[np.newaxis], [f"{len(values):,} rows of {values.shape[-1]:,}"]
     # A vector is cut into strips of a round length, so that an index can be counted off.
-    length = max(10 ** math.ceil(math.log10(rows.size) / 2), 10)
-    width = next((size for size in range(min(length, rows.size), length // 4, -1) if not rows.size % size), rows.size)
-    return rows.reshape(1, -1, width), [f"{rows.size:,} values, {width:,} to a row"]
+    width = min(10 ** max(math.ceil(math.log10(values.size) / 2), 1), values.size)
+    strips = np.pad(values.reshape(-1), (0, -values.size % width), constant_values=filler)
+    return strips.reshape(1, -1, width), [f"{values.size:,} values, {width:,} to a row"]
 
 
 def _arrangement(tiles: int, height: int, width: int) -> tuple[int, int, int]:
     """Tiles in a row, pixels an element, and elements a pixel."""
-    columns = min(tiles, max(round(math.sqrt(1.8 * tiles * height / width)), 1), _WIDTH // (_SMALLEST_TILE + _GAP) + 1)
+    wanted = min(math.sqrt(2 * tiles * height / width), _WIDTH // (_SMALLEST_TILE + _GAP))
+    columns = min(2 ** max(round(math.log2(wanted)), 0) if tiles > 4 else tiles, tiles)
     room = max(_WIDTH // columns - _GAP, _SMALLEST_TILE)
     zoom = min(room // width, _WIDTH // height, _LARGEST_CELL)
     return columns, max(zoom, 1), max(-(-width // (2 * room)), -(-height // (2 * _WIDTH)))
@@ -111,6 +114,7 @@ def _marked(pixels: Array, marks: Array) -> Array:
     for number, ((ground, line), pattern) in enumerate(zip(_MARKS.values(), patterns, strict=True), 1):
         pixels[marks == number] = ImageColor.getrgb(ground)
         pixels[(marks == number) & pattern] = ImageColor.getrgb(line)
+    pixels[marks == _FILLER] = 255
     return pixels
 
 

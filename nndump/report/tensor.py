@@ -117,7 +117,7 @@ def _facts(tensor: Tensor, statistics: Statistics) -> Iterator[tuple[str, object
         yield "quantization", f"{tensor.info.quantization}; the figures below are dequantized"
     if damage := _damage(statistics):
         first = f"; the first is at {_index(statistics.first_damage)}"
-        yield "not numbers", text(damage + first, "red")
+        yield "bad elements", text(damage + first, "red")
     if statistics.lowest is not None:
         yield "min", f"{statistics.lowest:.6g} at {_index(statistics.lowest_at)}"
         yield "max", f"{statistics.highest:.6g} at {_index(statistics.highest_at)}"
