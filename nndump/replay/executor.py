@@ -9,8 +9,16 @@ from nndump.core import FloatArray, Graph, Layer, Port
 from nndump.replay.layers import UnsupportedLayer, compute
 from nndump.replay.rounding import narrowed, round_output
 
+Kernel = Callable[[Layer, list[FloatArray]], tuple[FloatArray, ...]]
+"""Given a layer and its inputs, gives the exact values of its outputs."""
+
 Finish = Callable[[Layer, int, list[FloatArray], FloatArray], FloatArray]
 """Given a layer, an output slot, the layer's inputs and that output's exact values, gives the values to store."""
+
+
+def correct(layer: Layer, inputs: list[FloatArray]) -> tuple[FloatArray, ...]:
+    """What the layer should compute."""
+    return compute(*narrowed(layer, inputs))
 
 
 def as_declared(layer: Layer, slot: int, inputs: list[FloatArray], exact: FloatArray) -> FloatArray:
@@ -29,7 +37,9 @@ def input_ports(graph: Graph, inputs: Mapping[int, FloatArray]) -> dict[Port, Fl
     return {Port(layer.id): inputs[index] for index, layer in enumerate(graph.inputs) if index in inputs}
 
 
-def replay(layers: Iterable[Layer], given: Mapping[Port, FloatArray], finish: Finish = as_declared) -> Replay:
+def replay(
+    layers: Iterable[Layer], given: Mapping[Port, FloatArray], finish: Finish = as_declared, kernel: Kernel = correct
+) -> Replay:
     """Run `layers`, which are in running order, on the `given` values of inputs and of any earlier layers.
 
     Pass a whole graph, or only the layers downstream of a change together with the values of an earlier replay.
@@ -41,7 +51,7 @@ def replay(layers: Iterable[Layer], given: Mapping[Port, FloatArray], finish: Fi
         inputs = [result.values[port] for port in layer.inputs]
         with np.errstate(all="ignore"):
             try:
-                outputs = compute(*narrowed(layer, inputs))
+                outputs = kernel(layer, inputs)
             except UnsupportedLayer as error:
                 result.unsupported[layer.id] = str(error)
                 continue

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+BUILD_INPUTS := setup.cfg setup.py $(wildcard nndump/formats/numbers/*.[ch] nndump/formats/numbers/*/*.[ch])
+
+.PHONY: demo test lint
+
+# The samples hold a fault, so `diff` exits 1; anything else is a failure of the demo.
+demo: $(VENV)/.installed
+	$(BIN)/nndump diff samples/float samples/int8_bad_scales; test $$? -eq 1
+
+test: $(VENV)/.dev-installed
+	$(BIN)/pytest -q -n auto
+
+lint: $(VENV)/.dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict nndump converters
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	touch $@
+
+$(VENV)/.dev-installed: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	touch $@ $(VENV)/.installed

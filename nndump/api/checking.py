@@ -1,0 +1,58 @@
+"""`check`: one dump directory against a reference computed on the host."""
+
+from functools import cache
+from os import PathLike
+from pathlib import Path
+
+from nndump.analysis.diagnosis.effort import Effort
+from nndump.analysis.diagnosis.single import Source, check_network
+from nndump.analysis.results import Comparison
+from nndump.capture.scan import scan
+from nndump.core import NndumpError, Progress, no_progress
+from nndump.core.wording import count
+from nndump.formats.models import read_graph
+from nndump.replay import litert
+
+
+def check(
+    directory: str | PathLike[str],
+    *,
+    model: str | PathLike[str] | None = None,
+    layers: str | PathLike[str] | None = None,
+    budget: int | None = None,
+    progress: Progress = no_progress,
+) -> Comparison:
+    """Replay each request of a dump directory, and say whether its outputs follow, where they stop, and why.
+
+    `model` is the .tflite that the application ran, `layers` holds layer values that are kept elsewhere, and `budget`
+    is the most mistakes to try in a search.
+    """
+    path, model_path = Path(directory), Path(model) if model else None
+    if path.is_file():
+        raise NndumpError(f"{path}: is a file; check takes a dump directory.")
+    capture = scan(path, Path(layers) if layers else None, model_path)
+    source = _source(model_path) if model_path else None
+    notes = [problem.message for problem in capture.problems]
+    lacks_data = any(problem.blocking for problem in capture.problems)
+    if capture.loose:
+        notes.append(f"{path}: {count(len(capture.loose), 'tensor')} of no network's request went unchecked.")
+    results = []
+    for network in capture.networks:
+        result = check_network(network, source, Effort(budget, progress))
+        # A model that was prepared and never run has nothing to be wrong, unless its conversion is.
+        if network.requests or result.findings:
+            results.append(result)
+        else:
+            notes += [problem.message for problem in network.problems] + [f"network {network.id} has no requests."]
+            lacks_data |= any(problem.blocking for problem in network.problems)
+    return Comparison("check", model_path, path, tuple(results), tuple(notes), lacks_data)
+
+
+def _source(path: Path) -> Source:
+    graph = read_graph(path)
+    if graph.structure_only:
+        raise NndumpError(f"{path}: has no weights; --model takes a .tflite or an .armnn file.")
+    if path.suffix.lower() != ".tflite" or not litert.available():
+        return Source(path, graph)
+    runtime = cache(lambda: litert.LiteRt(path))
+    return Source(path, graph, lambda inputs: runtime().run(inputs))
