@@ -90,6 +90,7 @@ class Timing:
     backends: tuple[GroupTime, ...] = field(default=(), repr=False)
     kernels: tuple[GroupTime, ...] = field(default=(), repr=False)
     overhead: tuple[GroupTime, ...] = field(default=(), repr=False)  # Copies, conversions and Debug layers.
+    kernel_time: float | None = None  # All that kernel timers measured. It is part of the layers' time.
     waiting: float = 0
     macs: int | None = None
     ops: int | None = None

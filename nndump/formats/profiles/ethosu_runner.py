@@ -95,12 +95,13 @@ def _slots(text: str) -> dict[int, int]:
 def _hardware(text: str) -> dict[str, Any]:
     exponent = re.search(r"macs_per_cc: ?(\d\d?)\s", text)
     macs = 2 ** int(exponent[1]) if exponent else None
+    npu = None
     if re.search(r"architecture: ?\{ major=[2-9]", text) or (macs or 0) > 512:
         npu = "U85"
     elif macs == 512 or re.search(r"product: ?\{ major=6,", text):
         npu = "U65"
-    else:
-        npu = "U55" if macs and macs < 256 else None
+    elif macs and macs < 256:
+        npu = "U55"
     return {"npu": npu, "macs_per_cycle": macs}
 
 

@@ -24,8 +24,8 @@ def split_runs(spans: Sequence[Span], operators: Sequence[str] = (), *, cut: boo
     if (skipped := _offset_in_cycle(names, list(operators))) is not None:
         length = len(operators)
         starts = [max(start, 0) for start in range(-skipped, len(spans), length)]
-    elif length := _run_length(spans, cut):
-        starts = list(range(0, len(spans), length))
+    elif period := _run_length(spans, cut):
+        starts, length = list(range(0, len(spans), period)), period
     else:
         starts, length = _uneven_starts(spans)
     pieces = [tuple(spans[start:end]) for start, end in pairwise([*starts, len(spans)])]

@@ -1,0 +1,136 @@
+"""Sums up the runs of a profile: for each layer, type, backend and kernel."""
+
+import collections
+import statistics
+from collections.abc import Sequence
+
+from nndump.analysis.timing_costs import total_cost
+from nndump.analysis.timing_counters import median_counters, pmu_figures
+from nndump.analysis.timing_groups import group_times, kernel_times, overhead_times, sum_known
+from nndump.analysis.timing_join import Join, join_operators, join_workloads
+from nndump.analysis.timing_layers import layer_times
+from nndump.analysis.timing_results import LayerTime, Timing
+from nndump.analysis.timing_units import Units
+from nndump.core import Graph
+from nndump.core.profile import PER_SECOND, Counter, Profile, Run, Span
+from nndump.core.wording import count
+
+
+def analyse(
+    profile: Profile, graph: Graph | None = None, optimized: Graph | None = None, clock: float | None = None
+) -> Timing:
+    """`optimized` is the DOT that `graph` was joined to. `clock` is the rate of the profile's cycles or ticks."""
+    if clock is None and profile.unit in PER_SECOND:
+        clock = profile.details.get("cpu_clock_hz")
+    units = Units(profile.unit, clock)
+    notes: list[str] = []
+    runs = _representative(profile, notes)
+    spans = runs[0].layers if runs else ()
+    whole = not any(run.incomplete for run in runs)
+    join = _join(profile, spans, graph, optimized, whole, notes) if graph and spans else None
+    warmup = _warmup(profile, runs)
+    rows = layer_times(runs, warmup, join, graph, units)
+    reported = units.spread(run.reported for run in runs if not run.wrapped)
+    total = units.spread(run.sum for run in runs) or reported
+    if spans and total and not total.high:
+        notes.append("every layer took 0: the device's timer is probably not implemented or not running.")
+    macs, ops = _work(rows) if rows else _model_work(graph, runs, notes)
+    counters = median_counters(run.counters for run in runs)
+    kernels = kernel_times(rows, runs, units)
+    return Timing(
+        profile,
+        units.shown,
+        runs=len(runs),
+        incomplete=not whole or total is None,
+        total=total,
+        reported=reported,
+        warmup=units.convert(warmup.sum) if warmup and warmup.sum is not None else None,
+        layers=rows,
+        types=group_times(
+            rows, runs, units, ["waiting for the GPU" if row.role == "wait" else row.type for row in rows]
+        ),
+        backends=group_times(
+            rows, runs, units, [row.backend or ("copies" if row.role == "copy" else "") for row in rows]
+        ),
+        kernels=kernels,
+        kernel_time=sum(kernel.time.median for kernel in kernels) if kernels else None,
+        overhead=overhead_times(rows, runs, units, reported),
+        waiting=sum(row.waiting for row in rows),
+        macs=macs,
+        ops=ops,
+        counters=counters,
+        derived=units.rates(macs, total) | _derived(profile, runs, counters, units, macs),
+        clock_hz=units.clock,
+        graph=graph,
+        joined_by=join.method if join else None,
+        warnings=(*profile.warnings, *(f"{profile.path or 'the profile'}: {note}" for note in notes)),
+    )
+
+
+def _representative(profile: Profile, notes: list[str]) -> list[Run]:
+    """The whole runs of one network after the warm-up, or failing those the best that there are."""
+    steady = [run for run in profile.runs if not run.warmup] or list(profile.runs)
+    whole = [run for run in steady if not run.incomplete]
+    if not steady:
+        return []
+    if not whole:
+        notes.append("no run is complete, so the totals cover only a part of an inference.")
+    elif len(whole) < len(steady):
+        notes.append(f"the figures leave out {count(len(steady) - len(whole), 'run')} that did not complete.")
+    networks = collections.Counter(run.signature for run in whole or steady)
+    usual = max(networks, key=lambda names: (bool(names), networks[names] if whole else 0, len(names)))
+    chosen = [run for run in whole or steady if run.signature == usual]
+    if len(chosen) < len(whole):
+        notes.append(f"the figures leave out {count(len(whole) - len(chosen), 'run')} of other layers.")
+    return chosen
+
+
+def _warmup(profile: Profile, runs: list[Run]) -> Run | None:
+    if not runs or runs[0].warmup:
+        return None
+    return next((run for run in profile.runs if run.warmup and run.signature == runs[0].signature), None)
+
+
+def _join(
+    profile: Profile, spans: Sequence[Span], graph: Graph, optimized: Graph | None, whole: bool, notes: list[str]
+) -> Join | None:
+    if profile.format in ("armnn", "armnn-table", "nndump"):
+        join, advice = join_workloads(spans, graph, optimized, whole=whole), "the DOT of the same run"
+    else:
+        join, advice = join_operators(spans, graph, whole=whole), "the .tflite file that the device ran"
+    if join is None:
+        notes.append(f"its layers are not those of the graph, so no shapes are shown; pass {advice} as --model.")
+    return join
+
+
+def _work(rows: Sequence[LayerTime]) -> tuple[int | None, int | None]:
+    """The MACs and ops of an inference, unless those of some layer are unknown."""
+    if any(row.layer_ids and row.macs is None for row in rows):
+        return None, None
+    return sum_known(row.macs for row in rows), sum_known(row.ops for row in rows)
+
+
+def _model_work(graph: Graph | None, runs: list[Run], notes: list[str]) -> tuple[int | None, int | None]:
+    """The same for a source that times only whole inferences."""
+    if graph is None or not runs or runs[0].incomplete:
+        return None, None
+    sizes = [graph.info(port).nbytes for layer in graph.outputs for port in layer.inputs]
+    if (printed := runs[0].details.get("ofm_sizes")) and printed != sizes:
+        notes.append(f"its outputs take {printed} bytes and the model's {sizes}, so the model is not used.")
+        return None, None
+    if (cost := total_cost(graph, graph)) is None:
+        notes.append("the model hides its MACs in custom operators; pass it as it was before it was compiled.")
+    return cost or (None, None)
+
+
+def _derived(
+    profile: Profile, runs: list[Run], counters: Sequence[Counter], units: Units, macs: int | None
+) -> dict[str, float]:
+    reported = [run.reported for run in runs if run.reported]
+    total = statistics.median(reported) if reported else None
+    busy = [run.totals["cpu_cycles_free_running"] for run in runs if "cpu_cycles_free_running" in run.totals]
+    if busy and total and units.clock and profile.unit == "ms":
+        return {"cpu_busy_share": min(1, statistics.median(busy) / (units.clock * total / 1000))}
+    # Only the runner's total is in the NPU's cycles; the others count the CPU's.
+    cycles, clock = (total, units.clock) if profile.format == "ethosu-runner" else (None, None)
+    return pmu_figures(counters, cycles, profile.details, clock, macs)

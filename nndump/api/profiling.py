@@ -1,0 +1,135 @@
+"""Where the time goes."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
+
+from nndump.analysis.timing import analyse
+from nndump.analysis.timing_changes import compare, same_network
+from nndump.analysis.timing_results import Timing
+from nndump.capture.directory import read_networks
+from nndump.capture.join import join
+from nndump.capture.listing import find_listing, list_directory
+from nndump.capture.names import Kind, NetworkFile, parse_name
+from nndump.capture.profiler import Profiler
+from nndump.core import Graph, Network, NndumpError
+from nndump.core.wording import ranges
+from nndump.formats.models import read_graph
+from nndump.formats.profiles.reading import read_profile
+
+Source = str | PathLike[str] | Profiler
+
+
+def profile(
+    source: Source,
+    *,
+    model: str | PathLike[str] | None = None,
+    network: int | None = None,
+    format: str | None = None,
+    clock: float | str | None = None,
+    against: Source | None = None,
+    fail_over: float | None = None,
+) -> Timing:
+    """Time for each layer, from a profiler's log, a dump directory or a Profiler.
+
+    `model` is an .armnn, .dot or .tflite file; a dump directory's own is used without it. `network` chooses one of a
+    directory's networks. `clock` is in hertz, or text such as "500MHz", and turns cycles or ticks into time.
+    `against` is a baseline, read with the same arguments, and `.against.failed` says whether the total has grown by
+    more than `fail_over` percent since.
+    """
+    if fail_over is not None and against is None:
+        raise NndumpError("--fail-over needs a baseline; pass --against too.")
+    if fail_over is not None and not 0 <= fail_over < math.inf:
+        raise NndumpError(f"--fail-over is {fail_over}; give a percentage of 0 or more.")
+    hertz = None if clock is None else _hertz(clock)
+    graph = read_graph(Path(model)) if model is not None else None
+    reader = _Reader(graph, format, hertz)
+    timing = reader.source(source, network)
+    return timing if against is None else compare(timing, reader.baseline(against, network, timing), fail_over)
+
+
+def profile_network(network: Network) -> Timing:
+    """The same for a network of a capture, joined to its graph."""
+    timing = _Reader(None, None, None).network(network)
+    if not timing.runs:
+        raise NndumpError(f"{network.profile_path}: holds no inference.")
+    return timing
+
+
+def _hertz(clock: float | str) -> float:
+    found = re.fullmatch(r"([\d.]+(?:e[-+]?\d+)?) ?([kmg]?)(?:hz)?", str(clock).strip().lower())
+    try:
+        hertz = float(found[1]) * 1000 ** " kmg".index(found[2] or " ") if found else math.nan
+    except ValueError:
+        hertz = math.nan
+    if not 1 <= hertz <= 1e12:
+        raise NndumpError(f"--clock {clock} is not a clock rate; write it as 500MHz, 1.2GHz or 500e6.")
+    return float(hertz)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """What both sides of a comparison are read with."""
+
+    model: Graph | None
+    format: str | None
+    clock: float | None
+
+    def source(self, source: Source, number: int | None) -> Timing:
+        if isinstance(source, Profiler):
+            return analyse(source.result(), self.model, clock=self.clock)
+        path = Path(source)
+        if path.is_dir():
+            return self.network(_chosen(path, _profiled_networks(path), number))
+        if network := _network_of(path):
+            return self.network(network)
+        return analyse(read_profile(path, self.format, self.model), self.model, clock=self.clock)
+
+    def network(self, network: Network) -> Timing:
+        if network.profile_path is None:
+            raise NndumpError(f"network {network.id} has no profile; run the driver with -p.")
+        graph, optimized = network.graph, network.optimized
+        if self.model:
+            optimized = None if self.model.structure_only else optimized
+            graph = join(self.model, optimized) if optimized else self.model
+        return analyse(read_profile(network.profile_path, self.format, graph), graph, optimized, self.clock)
+
+    def baseline(self, source: Source, number: int | None, timing: Timing) -> Timing:
+        """Ids follow the order in which models were loaded, so a directory's network is chosen by its layers."""
+        if isinstance(source, Profiler) or not Path(source).is_dir():
+            return self.source(source, number)
+        networks = _profiled_networks(Path(source))
+        if len(networks) == 1:
+            return self.network(*networks.values())
+        plain = replace(self, model=None)
+        alike = [network for network in networks.values() if same_network(plain.network(network), timing)]
+        return self.network(alike[0] if len(alike) == 1 else _chosen(Path(source), networks, number))
+
+
+def _profiled_networks(directory: Path) -> dict[int, Network]:
+    networks = {each.id: each for each in read_networks(find_listing(directory), None).networks if each.profile_path}
+    if not networks:
+        raise NndumpError(
+            f"{directory}: holds no profile. The driver writes <network>_profiling.json when it runs with -p and "
+            "the model is released; for any other profiler, name its file."
+        )
+    return networks
+
+
+def _chosen(directory: Path, networks: dict[int, Network], number: int | None) -> Network:
+    if number is None and len(networks) > 1:
+        raise NndumpError(f"{directory}: holds the profiles of networks {ranges(networks)}; choose one with --network.")
+    if number is not None and number not in networks:
+        raise NndumpError(f"{directory}: holds no profile of network {number}, only of {ranges(networks)}.")
+    return networks[min(networks) if number is None else number]
+
+
+def _network_of(file: Path) -> Network | None:
+    """The network beside a profile that has the driver's name."""
+    named = parse_name(file)
+    if not isinstance(named, NetworkFile) or named.kind is not Kind.PROFILE or not file.is_file():
+        return None
+    networks = read_networks(list_directory(file.parent), None).networks
+    return next((each for each in networks if each.profile_path and each.profile_path.name == file.name), None)

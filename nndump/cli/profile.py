@@ -1,0 +1,68 @@
+"""`nndump profile`."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from nndump.cli.exporting import PROFILE_TABLES, Exports, export_options
+from nndump.cli.output import emit, json_option
+
+_PATH = click.Path(path_type=Path)
+
+
+@click.command("profile", short_help="Show where the time goes, layer by layer.")
+@click.argument("src", type=_PATH)
+@click.option("--model", type=_PATH, help="An .armnn, .dot or .tflite file, for shapes and MACs.")
+@click.option("--network", type=int, metavar="ID", help="Which network of a dump directory.")
+@click.option("--format", "format_name", metavar="NAME", help="Read as this format, whatever the content suggests.")
+@click.option("--clock", metavar="RATE", help="Turn cycles or ticks into time, at a rate such as 500MHz.")
+@click.option("--against", type=_PATH, metavar="OTHER", help="Show what changed since this baseline.")
+@click.option("--fail-over", type=float, metavar="PERCENT", help="Exit 1 if the total grew by more than this.")
+@click.option(
+    "--top",
+    type=click.IntRange(min=0),
+    default=20,
+    show_default=True,
+    metavar="N",
+    help="Show the N slowest rows of each table; 0 shows all layers, in the order of execution.",
+)
+@click.option("--trace", type=_PATH, metavar="FILE", help="Write a Chrome trace, which Perfetto opens.")
+@export_options(PROFILE_TABLES, junit=False)
+@json_option
+def command(
+    src: Path,
+    model: Path | None,
+    network: int | None,
+    format_name: str | None,
+    clock: str | None,
+    against: Path | None,
+    fail_over: float | None,
+    top: int,
+    trace: Path | None,
+    exports: Exports,
+    as_json: bool,
+) -> None:
+    """Show where the time goes, layer by layer.
+
+    SRC is a dump directory, or what Arm NN, Ethos-U, TFLite Micro, MLTK, CHaiDNN, benchmark_model or nndump's
+    Profiler wrote.
+
+    Exit status: 1 past --fail-over; 2 on an error, or if --fail-over has no complete run to judge.
+    """
+    from nndump.analysis.timing_results import Timing
+    from nndump.api.profiling import profile
+    from nndump.report.profile_json import profile_json
+    from nndump.report.profile_text import profile_text
+
+    if trace:
+        exports = replace(exports, files=(*exports.files, ("chrome-trace", trace)))
+    exports.check(Timing)
+    timing = profile(
+        src, model=model, network=network, format=format_name, clock=clock, against=against, fail_over=fail_over
+    )
+    emit(as_json, lambda: profile_json(timing), lambda: profile_text(timing, top), timing.warnings)
+    exports.write(timing)
+    if timing.against and fail_over is not None:
+        sys.exit(1 if timing.against.failed else 2 if timing.against.incomplete else 0)
