@@ -1,15 +1,16 @@
 """Which layers and tensors of two networks correspond."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from nndump.analysis.networks.counterparts import Counterparts, Follower
 from nndump.analysis.networks.detours import Arrival
-from nndump.analysis.networks.kinds import BOUNDARY, carries, converts
+from nndump.analysis.networks.kinds import TRANSPOSES, carries, converts
 from nndump.analysis.networks.links import Linker
-from nndump.analysis.networks.matching import Pair, match
-from nndump.analysis.networks.outline import Node, distance, inner, outline
+from nndump.analysis.networks.matching import match
+from nndump.analysis.networks.outline import inner, outline
 from nndump.analysis.networks.probing import View
+from nndump.analysis.networks.similarity import similarity
 from nndump.core import Graph, Layer, Port
 from nndump.core.graph import PLUMBING
 
@@ -55,7 +56,7 @@ def align(reference: Graph, candidate: Graph, *, partition: bool = False) -> Ali
         tuple(layer.id for layer in reference if layer.id not in pairs and layer.type not in PLUMBING),
         tuple(layer.id for layer in candidate if layer.id not in partners and layer.type not in PLUMBING),
         _ports(linker, counterparts, follower.views),
-        _similarity(matched, counterparts, ours if partition else theirs, ours),
+        similarity(matched, counterparts, None if partition else len(inner(theirs)), len(inner(ours))),
         partition,
         tuple(counterparts),
         follower.views,
@@ -89,64 +90,39 @@ def _with_carriers(linker: Linker, counterparts: list[Counterparts]) -> dict[int
 
 def _ports(linker: Linker, counterparts: list[Counterparts], views: Mapping[Port, View]) -> dict[Port, Port]:
     reference, candidate = linker.reference, linker.candidate
-    ports: dict[Port, Port] = {}
-
-    def add(ours: Port, theirs: Port, reshaped: bool = False) -> None:
+    found = [both for pair in counterparts for both in _own_outputs(pair, views)]
+    found += [both for pair in counterparts for arrival in pair.arrivals for both in _on_link(pair, arrival, views)]
+    edges = {Port(layer.id) for layer in candidate.inputs} | {layer.inputs[0] for layer in candidate.outputs}
+    ports = {}
+    for ours, theirs in [*found, *linker.bound.items()]:
         one, other = reference.info(theirs), candidate.info(ours)
-        if one.shape == other.shape or None in (one.size, other.size) or (reshaped and one.size == other.size):
+        if one.shape == other.shape or None in (one.size, other.size) or (ours in edges and one.size == other.size):
             ports[ours] = theirs
-
-    for pair in counterparts:
-        for slot in range(min(len(pair.reference.outputs), len(pair.candidate.outputs)) if pair.reference else 0):
-            if pair.reference and Port(pair.candidate.id, slot) not in views:
-                add(Port(pair.candidate.id, slot), Port(pair.reference.id, slot), pair.candidate.type in BOUNDARY)
-    for pair in counterparts:
-        for arrival in pair.arrivals:
-            link = arrival.link
-            if link.joined and link.actual.source not in views:
-                if link.constant:
-                    add(link.actual.source, link.expected.source)
-                for one, other in _twins(arrival):
-                    add(Port(other.id), Port(one.id))
-            leaves = pair.reference is None or (pair.candidate.type == "Output" and link.joined)
-            if leaves or (arrival.sound and arrival.view is None and not link.constant and not any(arrival.pads)):
-                # Where an activation is fused or left to saturation, this replaces the tensor before it.
-                add(link.actual.end, link.expected.end, leaves)
-                if all(map(converts, link.actual.via)) and not any(
-                    layer.type != "Activation" for layer in link.expected.via
-                ):
-                    add(link.actual.source, link.expected.end)
-    for ours, theirs in linker.bound.items():
-        add(ours, theirs, reshaped=True)
     for layer in candidate:
-        if converts(layer) and layer.inputs[0] in ports and Port(layer.id) not in ports:
-            add(Port(layer.id), ports[layer.inputs[0]])
+        if converts(layer) and layer.inputs[0] in ports:
+            ports.setdefault(Port(layer.id), ports[layer.inputs[0]])
     return ports
 
 
-def _similarity(matched: list[Pair], counterparts: list[Counterparts], theirs: list[Node], ours: list[Node]) -> float:
-    arrivals = [arrival for pair in counterparts for arrival in pair.arrivals]
-    wiring = sum(arrival.link.joined for arrival in arrivals) / len(arrivals) if arrivals else 1.0
-    shared = sum(
-        (1.0 if one.sizes == other.sizes or None in one.sizes + other.sizes else 0.2)
-        * (1.0 if one.signature == other.signature else 0.9)
-        for one, other in matched
-        if one.layer.type not in BOUNDARY
-    )
-    # Activations that are fused or left to saturation, and other rewrites, are no difference.
-    rewritten = {
-        (side, layer.id)
-        for arrival in arrivals
-        if arrival.sound
-        for side, route in enumerate((arrival.link.expected, arrival.link.actual))
-        for layer in route.via
-        if not carries(layer) and (side or theirs is not ours)
-    }
-    total = len(inner(theirs)) + len(inner(ours)) - len(rewritten) * (2 if theirs is ours else 1)
-    if total <= 0:
-        return wiring * float(bool(counterparts) and all(one.sizes == other.sizes for one, other in matched))
-    gaps = [
-        gap for a, b in matched for gap in (distance(a.sample, b.sample), distance(a.bias, b.bias)) if gap is not None
-    ]
-    weights = 1 - 0.7 * sum(gaps) / len(gaps) if gaps else 1.0
-    return min(1.0, 2 * shared / total) * (1 + wiring) / 2 * weights
+def _own_outputs(pair: Counterparts, views: Mapping[Port, View]) -> Iterator[tuple[Port, Port]]:
+    if pair.reference:
+        for slot in range(min(len(pair.reference.outputs), len(pair.candidate.outputs))):
+            if Port(pair.candidate.id, slot) not in views:
+                yield Port(pair.candidate.id, slot), Port(pair.reference.id, slot)
+
+
+def _on_link(pair: Counterparts, arrival: Arrival, views: Mapping[Port, View]) -> Iterator[tuple[Port, Port]]:
+    expected, actual = arrival.link.expected, arrival.link.actual
+    if arrival.link.constant:
+        yield actual.source, expected.source
+    if actual.source not in views:
+        yield from ((Port(other.id), Port(one.id)) for one, other in _twins(arrival))
+    if arrival.sound and arrival.view is None and not arrival.link.constant and not any(arrival.pads):
+        # Where an activation is fused or left to saturation, the tensor before it already holds its result.
+        absorbed = [layer for layer in expected.via if layer.type == "Activation"]
+        unturned = actual.source not in views and not any(layer.type in TRANSPOSES for layer in expected.via)
+        if absorbed and unturned and all(map(carries, actual.via)):
+            yield actual.source, Port(absorbed[-1].id)
+        yield actual.end, expected.end
+    elif pair.reference is None:
+        yield actual.end, expected.end

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from nndump.analysis.networks.probing import real_range
 from nndump.analysis.networks.weights import Explanation, Weights, agree, disagreeing, explain, which_channels
 from nndump.analysis.results import Cause
 from nndump.core import Layer, Tensor
@@ -29,9 +28,9 @@ def explain_bias(reference: Layer, candidate: Layer) -> Explanation | None:
         return Explanation(Cause.WEIGHTS, "has a bias, where the reference has none", found.mended)
     wrong = np.flatnonzero(disagreeing(expected, actual))
     gaps = (actual.real - expected.real)[wrong]
-    step = real_range(candidate.outputs[0])[2]
+    step = candidate.outputs[0].step
     size = f"{np.abs(gaps).max():.3g}" + (f" ({np.abs(gaps).max() / step:.3g} output steps)" if step else "")
-    if found.cause is not Cause.WEIGHTS or " differ, by " not in found.evidence and len(wrong) > 1:
+    if found.cause is not Cause.WEIGHTS or (" differ, by " not in found.evidence and len(wrong) > 1):
         return found
     where = which_channels(wrong, expected.data.size)
     if np.allclose(gaps, gaps[0], rtol=0.02, atol=0):

@@ -7,7 +7,7 @@ import numpy as np
 
 from nndump.analysis.networks.kinds import TRANSPOSES, WINDOWED, carries, clamp_bounds
 from nndump.analysis.networks.links import Link, Linker, Route
-from nndump.analysis.networks.probing import View, random_values, real_range, run, seen_as, views_between
+from nndump.analysis.networks.probing import View, random_values, run, seen_as, views_between
 from nndump.core import FloatArray, Graph, Layer, Port, TensorInfo
 
 _REWRITE_TOLERANCE = 0.02  # A rewrite's constants, such as a hard swish's 1/3, may be quantized.
@@ -87,7 +87,7 @@ def _saturates(layer: Layer, other: Graph, route: Route) -> bool:
 
 
 def covers(bounds: tuple[float, float], info: TensorInfo) -> bool:
-    low, high, step = real_range(info)
+    (low, high), step = info.real_range, info.step or 0.0
     return low >= bounds[0] - step / 2 and high <= bounds[1] + step / 2
 
 

@@ -21,8 +21,9 @@ class Draft:
         self._next_id = max(self.layers, default=0) + 1
         self._holders: dict[Port, Port] = {}  # Reference tensor -> where the candidate computes it.
         for pair in alignment.counterparts:
-            for slot in range(len(pair.candidate.outputs) if pair.reference else 0):
-                self._holders[Port(pair.reference.id if pair.reference else -1, slot)] = Port(pair.candidate.id, slot)
+            if pair.reference:
+                slots = range(len(pair.candidate.outputs))
+                self._holders |= {Port(pair.reference.id, slot): Port(pair.candidate.id, slot) for slot in slots}
         for layer in candidate.inputs if alignment.partition else ():
             if Port(layer.id) in alignment.ports:
                 self._holders[alignment.ports[Port(layer.id)]] = Port(layer.id)
@@ -58,6 +59,7 @@ class Draft:
             outputs = tuple(self._in_own_precision(layer, info, inputs) for info in layer.outputs)
             copy = self._add(layer, inputs, outputs).layer
             made |= {Port(layer.id, slot): Port(copy, slot) for slot in range(len(outputs))}
+        self._holders = made | self._holders
         return made[end]
 
     def _as_in_reference(self, port: Port) -> Port:

@@ -156,6 +156,6 @@ class Linker:
     def _fused_user(self, port: Port) -> bool:
         """Whether the tensor lies inside one operator of the model, before its fused activation: no cut falls there."""
         users = self.reference.consumers(port.layer)
-        if len(users) != 1 or users[0].type != "Activation" or users[0].id in self.pairs:
-            return False
-        return users[0].outputs[0] is self.reference.info(port)
+        origin = self.reference[port.layer].operator
+        fused = origin and len(users) == 1 and users[0].type == "Activation" and users[0].operator == origin
+        return bool(fused) and users[0].id not in self.pairs

@@ -3,7 +3,7 @@
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import count, product
+from itertools import count, islice, product
 
 from nndump.analysis.networks.kinds import BOUNDARY, commutes
 from nndump.analysis.networks.outline import CROWD, Node, distance, inner, nearby
@@ -11,6 +11,7 @@ from nndump.analysis.networks.seeds import CLOSE, seeds
 
 Pair = tuple[Node, Node]
 SIDES = ("before", "after")
+MOST_ANCHORS = 64  # Each costs a pass over the reference.
 
 
 def match(reference: list[Node], candidate: list[Node], partition: bool) -> list[Pair]:
@@ -21,7 +22,7 @@ def match(reference: list[Node], candidate: list[Node], partition: bool) -> list
         for mark in ("ancestry", "progeny"):
             matcher.propose(_zip_alike(matcher.free(reference), matcher.free(candidate), mark))
         matcher.grow([])
-    for part in _untouched_parts(candidate, matcher.partner):
+    for part in islice(_untouched_parts(candidate, matcher.partner), MOST_ANCHORS):
         matcher.grow(matcher.anchor(matcher.free(reference), part))
     if not partition:
         matcher.pair_boundary(reference, candidate)
@@ -121,8 +122,14 @@ class _Matcher:
             if known := [node for node in part if often[getattr(node, mark)]]:
                 rarest = min(known, key=lambda node: often[getattr(node, mark)])
                 places = [node for node in reference if getattr(node, mark) == getattr(rarest, mark)]
-                return [(max(places, key=lambda node: _resemblance(node, rarest, 3)), rarest)]
+                beside = self._beside(rarest)
+                return [(max(places, key=lambda node: (node in beside, _resemblance(node, rarest, 3))), rarest)]
         return []
+
+    def _beside(self, node: Node) -> set[Node]:
+        """The reference's layers that share an operand with the partner of a layer that this one shares one with."""
+        siblings = [self.partner[other] for source in node.before for other in source.after if other in self.partner]
+        return {other for sibling in siblings[:CROWD] for source in sibling.before for other in source.after}
 
     def pair_boundary(self, reference: list[Node], candidate: list[Node]) -> None:
         """Pair Inputs and Outputs by what they are wired to, and by binding where that leaves a choice."""
@@ -131,7 +138,7 @@ class _Matcher:
             options = list(_zip_alike(theirs, ours, "signature"))
             if len(theirs) * len(ours) <= 4096:
                 options = list(product(theirs, ours))
-            for first, second in sorted(options, key=lambda pair: -self._binding_score(*pair, side)):
+            for first, second in sorted(options, key=lambda pair: -self._binding_score(pair[0], pair[1], side)):
                 if first not in self.partner and second not in self.partner:
                     self._join(first, second)
 
@@ -172,7 +179,7 @@ def _rank(node: Node) -> tuple[float, int, int]:
 
 
 def _untouched_parts(nodes: list[Node], paired: dict[Node, Node]) -> Iterator[list[Node]]:
-    """The connected parts of a graph in which nothing is paired yet."""
+    """The parts of a graph, joined at most by an Input, in which nothing is paired yet."""
     seen: set[Node] = set()
     for start in inner(nodes):
         if start in seen:
@@ -180,8 +187,8 @@ def _untouched_parts(nodes: list[Node], paired: dict[Node, Node]) -> Iterator[li
         seen.add(start)
         part = [start]
         for node in part:
-            fresh = [other for other in dict.fromkeys(node.before + node.after) if other not in seen]
+            fresh = [other for other in inner(dict.fromkeys(node.before + node.after)) if other not in seen]
             seen.update(fresh)
             part += fresh
         if not any(node in paired for node in part):
-            yield inner(part)
+            yield part

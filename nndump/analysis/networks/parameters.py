@@ -5,7 +5,7 @@ from typing import Any
 
 from nndump.analysis.networks.counterparts import Counterparts
 from nndump.analysis.networks.detours import covers
-from nndump.analysis.networks.kinds import WINDOWED, clamp_bounds, kind, title
+from nndump.analysis.networks.kinds import WINDOWED, clamp_bounds, title
 from nndump.core import Layer
 
 _NAMES = {
@@ -55,7 +55,7 @@ def _same_operation(reference: Layer, candidate: Layer) -> bool:
     if types == {"FullyConnected", "Convolution2d"}:
         return not any(reference.params.get("padding", ()) + candidate.params.get("padding", ()))
     # A DOT does not say enough of a Mean to run it.
-    return kind(reference) == kind(candidate) and not {"axes"} & {*reference.params, *candidate.params}
+    return types == {"Mean", "Pooling2d"} and "axes" not in {*reference.params, *candidate.params}
 
 
 def _effective(layer: Layer, pad: Layer | None) -> dict[str, Any]:
@@ -101,7 +101,7 @@ def _equal(first: Any, second: Any) -> bool:
     if isinstance(first, float) and isinstance(second, int | float):
         # A DOT prints six decimals.
         printed = round(first, 6) == second or round(second, 6) == first
-        return printed and bool(first) == bool(second) or math.isclose(first, second, rel_tol=1e-5)
+        return (printed and bool(first) == bool(second)) or math.isclose(first, second, rel_tol=1e-5)
     return bool(first == second)
 
 

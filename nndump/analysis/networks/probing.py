@@ -1,6 +1,5 @@
 """Tells whether layers that are written differently compute the same, by running both on random values."""
 
-import math
 from collections.abc import Iterable, Mapping
 from itertools import permutations
 
@@ -84,12 +83,3 @@ def same_order(first: View, second: View, info: TensorInfo) -> bool:
     shape = info.shape
     orders = [[axis for axis in view or range(len(shape)) if shape[axis] != 1] for view in (first, second)]
     return orders[0] == orders[1]
-
-
-def real_range(info: TensorInfo) -> tuple[float, float, float]:
-    """The lowest and highest real value that a tensor can hold, and its step."""
-    if not (info.quantization and info.dtype):
-        return -math.inf, math.inf, 0.0
-    step, zero_point = max(info.quantization.scales), info.quantization.zero_point
-    low, high = info.dtype.limits
-    return (low - zero_point) * step, (high - zero_point) * step, step

@@ -9,7 +9,7 @@ from nndump.analysis.networks.outline import Node
 from nndump.core import FloatArray
 
 CLOSE = 0.05  # Above the distance that 8-bit quantization makes, and far below that of other weights.
-MOST = 128  # Seeds sought among layers of one shape. Matching spreads from them, so this keeps the time linear.
+WINDOW = 32  # Of many layers of one shape, each is compared with this many, which keeps the time linear.
 
 
 def seeds(reference: list[Node], candidate: list[Node]) -> Iterator[tuple[Node, Node]]:
@@ -29,16 +29,20 @@ def _by_shape(nodes: list[Node]) -> dict[object, list[Node]]:
 
 def _mutual(reference: list[Node], candidate: list[Node]) -> Iterator[tuple[Node, Node]]:
     theirs, ours = (np.array([node.sample for node in side]) for side in (reference, candidate))
-    asked = np.arange(0, len(candidate), -(-len(candidate) // MOST))
-    found = _only_match(ours[asked], theirs)
-    back = _only_match(theirs[found], ours)
-    for index, match, returned in zip(asked, found, back, strict=True):
-        if match >= 0 and returned == index:
+    found, back = _only_match(ours, theirs), _only_match(theirs, ours)
+    for index, match in enumerate(found):
+        if match >= 0 and back[match] == index:
             yield reference[match], candidate[index]
 
 
 def _only_match(rows: FloatArray, among: FloatArray) -> list[int]:
     """For each row, the one sample that is close to it, or -1 if there are none or several."""
-    lengths, others = np.linalg.norm(rows, axis=1)[:, None], np.linalg.norm(among, axis=1)
-    close = lengths**2 + others**2 - 2 * rows @ among.T < (CLOSE * (lengths + others)) ** 2
-    return [int(row.argmax()) if row.sum() == 1 else -1 for row in close]
+    # Close samples are close along any line, so only neighbours along one line are tried.
+    line = np.cos(np.arange(rows.shape[1]) ** 2)
+    order, width = np.argsort(among @ line), min(WINDOW, len(among))
+    starts = np.clip(np.searchsorted((among @ line)[order], rows @ line) - width // 2, 0, len(among) - width)
+    tried = order[starts + np.arange(width)[:, None]]  # [width, rows]
+    lengths = np.linalg.norm(rows, axis=1) + np.linalg.norm(among, axis=1)[tried]
+    close = np.array([np.linalg.norm(rows - among[each], axis=1) for each in tried]) < CLOSE * lengths
+    matches: list[int] = np.where(close.sum(axis=0) == 1, (tried * close).sum(axis=0), -1).tolist()
+    return matches

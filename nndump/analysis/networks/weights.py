@@ -48,7 +48,7 @@ def disagreeing(expected: Tensor, actual: Tensor) -> npt.NDArray[np.bool_]:
     first, second = expected.real, actual.real
     steps = [_steps(tensor) for tensor in (expected, actual)]
     # On one grid, both sides round alike, so a whole step is a change.
-    allowed = np.where(np.isclose(*steps, rtol=1e-6, atol=0), steps[0] / 2, (steps[0] + steps[1]) / 2 * _SLACK)
+    allowed = np.where(np.isclose(steps[0], steps[1], rtol=1e-6, atol=0), steps[0] / 2, (steps[0] + steps[1]) / 2 * _SLACK)
     with np.errstate(all="ignore"):
         gap = np.abs(first - second)
         wrong = ~(gap <= allowed + 4 * DataType.FLOAT32.epsilon * np.abs(first))
@@ -121,7 +121,8 @@ def _by_channel(values: Array, axis: int) -> Array:
 def _axes_exchanged(pair: Weights) -> Iterator[Explanation]:
     shape, data = pair.expected.shape, pair.actual.data
     letters = _LAYOUTS.get(pair.layer_type, "") if len(shape) == 4 else "OI" if pair.noun == "weight" else ""
-    for order in sorted(permutations(range(len(shape))), key=_plainness)[1:] if len(shape) <= 4 else ():
+    orders = sorted(permutations(range(len(shape))), key=_plainness)[1:] if len(shape) <= 4 else []
+    for order in orders:
         if letters and order == (0, 2, 1, 3):
             evidence = "kernel height and width are transposed"
         elif len(letters) == len(shape):
@@ -131,14 +132,14 @@ def _axes_exchanged(pair: Weights) -> Iterator[Explanation]:
         restored = data.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
         yield from _rearranged(pair, restored, evidence)
     # A file's own layout differs from the graph's, so bytes that were not converted come out moved the other way.
-    for order in sorted(permutations(range(len(shape))), key=_plainness)[1:] if len(letters) == len(shape) else ():
+    for order in orders if len(letters) == len(shape) else ():
         given, read = ",".join(letters), ",".join(letters[axis] for axis in order)
         evidence = f"weights are in [{given}] order where [{read}] is expected"
         yield from _rearranged(pair, data.reshape(shape).transpose(order), evidence)
 
 
-def _plainness(order: tuple[int, ...]) -> tuple[int, bool]:
-    return sum(axis != place for place, axis in enumerate(order)), order != (0, 2, 1, 3)
+def _plainness(order: tuple[int, ...]) -> tuple[bool, int, bool]:
+    return order[:1] != (0,), sum(axis != place for place, axis in enumerate(order)), order != (0, 2, 1, 3)
 
 
 def _rearranged(pair: Weights, data: Array, evidence: str) -> Iterator[Explanation]:

@@ -49,12 +49,11 @@ def _leave(draft: Draft) -> None:
 
 def changed_operands(reference: Graph, candidate: Graph, alignment: Alignment, pair: Counterparts) -> Iterator[Change]:
     theirs, ours = pair.reference, pair.candidate
-    if theirs and len(theirs.inputs) != len(ours.inputs):
-        # Weights that are computed on one side only are operands there, and cannot be compared.
-        if bool(theirs.weights) == bool(ours.weights):
-            evidence = f"has {count(len(ours.inputs), 'operand')}, not {len(theirs.inputs)}"
-            yield Change(Cause.WIRING, evidence, theirs, ours, partial(_reconnect, theirs, ours))
-            return
+    # Weights that are computed on one side only are operands there, and cannot be compared.
+    if theirs and len(theirs.inputs) != len(ours.inputs) and bool(theirs.weights) == bool(ours.weights):
+        evidence = f"has {count(len(ours.inputs), 'operand')}, not {len(theirs.inputs)}"
+        yield Change(Cause.WIRING, evidence, theirs, ours, partial(_reconnect, theirs, ours))
+        return
     astray = [arrival for arrival in pair.arrivals if not arrival.link.joined]
     if astray:
         evidence = _misrouting(reference, candidate, alignment, pair, astray)
@@ -91,6 +90,12 @@ def _misrouting(
     constants = [candidate[port.layer].type == "Constant" for port in sources]
     if len(astray) == 2 and all(wanted[n] == sources[1 - n] or constants[1 - n] for n in range(2)) and any(wanted):
         slots = f"{astray[0].link.slot} and {astray[1].link.slot} " if len(pair.arrivals) > 2 else ""
+        inputs = [candidate[port.layer] for port in sources]
+        if all(layer.type == "Input" and len(candidate.consumers(layer.id)) == 1 for layer in inputs):
+            first, second = sorted(candidate.inputs.index(layer) for layer in inputs)
+            return (
+                f"operands {slots}are swapped or, to the same effect, input bindings {first} and {second} are exchanged"
+            )
         return f"operands {slots}are swapped"
     if len(astray) > 2 and set(wanted) == set(sources):
         order = list(range(len(pair.arrivals)))
