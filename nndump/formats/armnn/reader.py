@@ -31,6 +31,7 @@ class _Reader:
         self.root = root
         self.old_depthwise = not (root["featureVersions"] or {}).get("weightsLayoutScheme")
         self.records: dict[int, Record] = {}
+        self.overrides: dict[tuple[int, int], TensorInfo] = {}  # By layer id and input slot.
         self.absorbed: set[int] = set()  # Constant layers whose value became another layer's weights.
 
     @contextmanager
@@ -46,6 +47,7 @@ class _Reader:
             with self.blaming(f"layer {position}"):
                 outlines.append(self.outline(entry))
         with self.blaming(None):
+            outlines = self.with_overrides(Graph(outlines), outlines)
             wiring = Graph(outlines)
         layers = []
         for layer in outlines:
@@ -72,7 +74,23 @@ class _Reader:
         if wrong_slots and table in TABLES and kind != "StandIn":
             raise NndumpError(f"a {kind} layer cannot have {len(inputs)} inputs and {len(outputs)} outputs")
         self.records[base["index"]] = record
+        for number, slot in enumerate(_by_index(base["inputSlots"])):
+            if slot["isOverridden"]:
+                self.overrides[base["index"], number] = read_info(slot["overriddenTensorInfo"])
         return Layer(base["index"], kind, base["layerName"], tuple(Port(*port) for port in inputs), outputs, params)
+
+    def with_overrides(self, wiring: Graph, outlines: list[Layer]) -> list[Layer]:
+        """From 23.08 an input may see its source under another shape. That is a Reshape layer here."""
+        layers = {layer.id: layer for layer in outlines}
+        for spare, ((index, slot), seen) in enumerate(self.overrides.items(), max(layers) + 1):
+            inputs = list(layers[index].inputs)
+            stored = wiring.info(inputs[slot])
+            if seen.known_shape and seen.shape != stored.shape and seen.size == stored.size:
+                info = TensorInfo(seen.shape, stored.dtype, seen.quantization)
+                layers[spare] = Layer(spare, "Reshape", "", (inputs[slot],), (info,), {"shape": seen.shape})
+                self.records[spare], inputs[slot] = {}, Port(spare)
+                layers[index] = replace(layers[index], inputs=tuple(inputs))
+        return list(layers.values())
 
     def complete(self, layer: Layer, wiring: Graph) -> Layer:
         record = self.records[layer.id]

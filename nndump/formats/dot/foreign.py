@@ -3,15 +3,17 @@
 import contextlib
 import io
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from nndump.core import FormatError
-from nndump.core.limits import MAX_LAYERS, MAX_NESTING
+from nndump.core.limits import MAX_LAYERS
 from nndump.formats.dot.labels import Label, parse_label
 from nndump.formats.dot.scanning import Edge, Statements, shape_info
 
+_DEEPEST = 8  # The time that pydot takes doubles with each level of subgraphs.
 _DEFAULTS = ("node", "edge", "graph")
 _QUOTED = r'"(?:[^"\\]|\\.)*"'
 
@@ -49,10 +51,10 @@ def _parse(path: Path, text: str) -> Any:
     depth = 0
     for brace in re.findall(r"[{}]", re.sub(_QUOTED, "", text)):
         depth += 1 if brace == "{" else -1
-        if depth > MAX_NESTING:
-            raise FormatError(path, f"nests more than {MAX_NESTING} levels deep.")
+        if depth > _DEEPEST:
+            raise FormatError(path, f"nests more than {_DEEPEST} levels deep.")
     # pydot prints a syntax error instead of raising it.
-    with contextlib.redirect_stdout(io.StringIO()) as complaint, contextlib.suppress(RecursionError):
+    with contextlib.redirect_stdout(io.StringIO()) as complaint, warnings.catch_warnings(action="ignore"):
         if graphs := pydot.graph_from_dot_data(text):
             return graphs[0]
     line = re.search(r"\(line:(\d+),", complaint.getvalue())

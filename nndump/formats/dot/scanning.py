@@ -2,14 +2,16 @@
 
 import re
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from nndump.core import FormatError, TensorInfo
 from nndump.core.limits import MAX_ELEMENTS, MAX_LAYERS, MAX_RANK
 from nndump.formats.dot.labels import Label, parse_label
+from nndump.formats.log_lines import log_lines
 
-_OPENING = re.compile(r'^[ \t]*digraph Optimized \{\s*node \[shape="record"\];', re.MULTILINE)
+_OPENING = ("digraph Optimized {", 'node [shape="record"];')
 _NODE = re.compile(r'(\d{1,20}) \[label="\{(.*)', re.DOTALL)
 _EDGE = re.compile(r"(\d{1,20}) -> (\d{1,20})(?: \[label=< (\[[^\]]*\]) >\])?;")
 _NODE_END = '}"];'
@@ -26,23 +28,21 @@ Statements = tuple[dict[int, Label], list[Edge]]
 
 def scan_armnn(path: Path, text: str) -> Statements | None:
     """None if Arm NN did not write this text."""
-    opening = _OPENING.search(text)
-    if not opening:
+    texts = [(line.number, line.text.lstrip()) for line in log_lines(text)]
+    openings = (index for index, pair in enumerate(pairwise(line for _, line in texts)) if pair == _OPENING)
+    if (start := next(openings, None)) is None:
         return None
     nodes: dict[int, Label] = {}
     edges: list[Edge] = []
-    number = text.count("\n", 0, opening.end()) + 1
-    lines = enumerate(text[opening.end() :].split("\n"), number)
-    for number, raw in lines:
-        line = raw.strip()
+    lines = iter(texts[start + len(_OPENING) :])
+    for number, line in lines:
         try:
             if edge := _EDGE.fullmatch(line):
                 edges.append(Edge(int(edge[1]), int(edge[2]), shape_info(edge[3] or "")))
             elif node := _NODE.match(line):
                 parts = [node[2]]
                 while not parts[-1].endswith(_NODE_END):  # A name may hold a line break.
-                    if part := next(lines)[1].rstrip():
-                        parts.append(part)
+                    parts.append(next(lines)[1])
                 if int(node[1]) in nodes:
                     raise ValueError(f"node {node[1]} is there twice")
                 if len(nodes) == MAX_LAYERS:
@@ -50,15 +50,16 @@ def scan_armnn(path: Path, text: str) -> Statements | None:
                 nodes[int(node[1])] = parse_label("\n".join(parts).removesuffix(_NODE_END))
             elif line == "}":
                 return nodes, edges
-            elif line and not line.startswith(("edge [", "//", "#")):
-                if text.rstrip().endswith("\n}"):
+            elif not line.startswith(("edge [", "//", "#")):
+                if texts[-1][1] == "}":
                     return None  # Whole, but edited by hand or by another tool.
-                break
+                if number < texts[-1][0]:
+                    raise ValueError("it is neither a node nor an edge")
         except StopIteration:
             break
         except ValueError as error:
             raise FormatError(path, f"cannot be read: {error}.", f"line {number}") from error
-    raise FormatError(path, "ends before the graph does; the file was cut short.", f"line {number}")
+    raise FormatError(path, "ends before the graph does; the file was cut short.", f"line {texts[-1][0]}")
 
 
 @lru_cache(maxsize=1024)

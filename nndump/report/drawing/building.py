@@ -44,7 +44,7 @@ def to_dot(
     if len(layers) > _MANY:
         for limit in ("nslimit", "nslimit1", "mclimit"):
             dot.set(limit, 0.5)
-    keys = backend_keys(layers, fills) if legend is None else legend
+    keys = backend_keys(graph) if legend is None else legend
     if title or keys:
         dot.set("label", legend_label(title, keys))
     names = writer.node_ids(graph)
@@ -60,9 +60,9 @@ def to_dot(
     return str(dot.to_string())
 
 
-def backend_keys(layers: Sequence[Layer], fills: Mapping[str, str]) -> list[Key]:
-    used = {layer.backend for layer in layers}
-    entries = [Mark(fill, name) for name, fill in fills.items() if name in used]
+def backend_keys(graph: Graph) -> list[Key]:
+    used = {layer.backend for layer in graph if layer.type != "Debug"}
+    entries = [Mark(fill, name) for name, fill in colors.backend_colors(used).items()]
     unknown = [Mark(colors.NEUTRAL, "not known")] if None in used else []
     return [Key("Backend", entries + unknown)] if entries else []
 

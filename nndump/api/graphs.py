@@ -1,0 +1,134 @@
+"""Loading and drawing networks."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Literal
+
+from nndump.analysis.results import NetworkResult
+from nndump.analysis.timing import analyse
+from nndump.analysis.timing_results import Timing
+from nndump.api.checking import check
+from nndump.api.diffing import diff
+from nndump.api.profiling import profile_network
+from nndump.capture.scan import scan
+from nndump.core import Graph, Network, NndumpError, Progress, no_progress
+from nndump.core.wording import ranges
+from nndump.formats.files import atomic_write, refuse_overwrite
+from nndump.formats.models import MODEL_SUFFIXES, read_graph
+from nndump.formats.profiles.reading import read_profile
+from nndump.report.drawing import FORMATS, RADIUS, TIMEOUT, drawn_layers, find_layer, render
+from nndump.report.graph_marks import backend_marks, error_marks, time_marks, with_findings
+from nndump.report.picture import Picture
+
+
+def load_graph(source: str | PathLike[str], *, network: int | None = None) -> Graph:
+    """The network in an .armnn, .dot or .tflite file, or a dump directory's model joined to its DOT.
+
+    `network` is needed when the directory holds several.
+    """
+    return _load(Path(source), network)[0]
+
+
+def graph(
+    source: str | PathLike[str] | Graph,
+    output: str | PathLike[str],
+    *,
+    network: int | None = None,
+    around: int | str | None = None,
+    radius: int = RADIUS,
+    color: Literal["backend", "error", "time"] | None = None,
+    against: str | PathLike[str] | None = None,
+    profile: str | PathLike[str] | None = None,
+    timeout: float = TIMEOUT,
+    force: bool = False,
+    progress: Progress = no_progress,
+) -> Picture:
+    """Draw what `load_graph` reads, or a Graph, as .dot, .svg, .png or .pdf.
+
+    `around` keeps the layers within `radius` edges of one, given by guid, index or name. The colour `error` marks the
+    findings of `check`, or of `diff` with the reference `against`. The colour `time` takes the directory's profile, or
+    `profile`. Layout may take `timeout` seconds.
+    """
+    target = Path(output)
+    format = target.suffix.lower().removeprefix(".")
+    color = color or ("time" if profile else "error" if against else "backend")
+    if format not in FORMATS:
+        raise NndumpError(f"{target}: the suffix names no format; use .{', .'.join(FORMATS)}.")
+    if color not in ("backend", "error", "time") or (profile and color != "time"):
+        raise NndumpError("the colour is backend, error or time, and with a profile it is time.")
+    refuse_overwrite(target, force)
+    path = None if isinstance(source, Graph) else Path(source)
+    model, found = (source, None) if isinstance(source, Graph) else _load(Path(source), network)
+    _refuse_source(target, [path, found and found.dot_path])
+    centre = None if around is None else find_layer(model, around).id
+    notes = [problem.message for problem in found.problems] if found else []
+    marking = backend_marks(model)
+    if color == "time":
+        timing = _timed(model, found, profile)
+        notes += timing.warnings
+        marking = time_marks(model, timing)
+    result = _compared(path, found, against, progress) if color == "error" or against else None
+    if result:
+        notes += result.warnings
+        marking = with_findings(result, error_marks(model, result) if color == "error" else marking)
+    marks, legend = marking
+    title = _title(path, found, result)
+    picture = render(model, format, marks, centre, radius=radius, title=title, legend=legend, timeout=timeout)
+    with atomic_write(target, force=force) as file:
+        file.write(picture)
+    outcome = (result.verdict, result.findings) if result else (None, ())
+    drawn = len(drawn_layers(model, centre, radius))
+    return Picture(target, drawn, found.id if found else None, *outcome, tuple(dict.fromkeys(notes)))
+
+
+def _load(path: Path, wanted: int | None) -> tuple[Graph, Network | None]:
+    if not path.is_dir():
+        if wanted is not None:
+            raise NndumpError(f"{path}: is not a directory, so --network has nothing to choose from.")
+        return read_graph(path), None
+    capture = scan(path)
+    networks = [network for network in capture.networks if wanted in (None, network.id)]
+    drawable = [(network.graph, network) for network in networks if network.graph]
+    if len(drawable) == 1:
+        return drawable[0]
+    if drawable or (capture.networks and not networks):
+        ids = ranges(network.id for network in capture.networks if network.graph or not drawable)
+        raise NndumpError(f"{path}: choose a network with --network; it has {ids}.")
+    problems = [*(problem for network in networks for problem in network.problems), *capture.problems]
+    files = (problem for problem in problems if problem.path and problem.path.suffix.lower() in MODEL_SUFFIXES)
+    reason = next((problem.message for problem in files), "name an .armnn, .dot or .tflite file instead.")
+    raise NndumpError(f"{path}: has no network that can be drawn; {reason}")
+
+
+def _refuse_source(target: Path, sources: list[Path | None]) -> None:
+    if target.exists() and any(source and target.samefile(source) for source in sources):
+        raise NndumpError(f"{target}: is the graph being drawn; write to another file.")
+
+
+def _compared(
+    path: Path | None, network: Network | None, against: str | PathLike[str] | None, progress: Progress
+) -> NetworkResult:
+    if path is None or network is None:
+        raise NndumpError("errors are measured on dumps; give the dump directory, not a network alone.")
+    comparison = check(path, progress=progress) if against is None else diff(against, path, progress=progress)
+    for result in comparison.networks:
+        if result.candidate and result.candidate.id == network.id:
+            return result
+    raise NndumpError(f"{path}: network {network.id} has nothing to be compared with, so no error can be shown.")
+
+
+def _timed(model: Graph, network: Network | None, profile: str | PathLike[str] | None) -> Timing:
+    if profile is not None:
+        timing = analyse(read_profile(Path(profile), None, model), model, network.optimized if network else None)
+    elif network:
+        timing = profile_network(network)
+    else:
+        raise NndumpError("a network alone has no times; give its dump directory, or name a profile with --profile.")
+    if not timing.joined_by or not timing.runs:
+        raise NndumpError(f"{profile or (network and network.profile_path)}: has no times for this network's layers.")
+    return timing
+
+
+def _title(path: Path | None, network: Network | None, result: NetworkResult | None) -> str:
+    name = path.resolve().name if path else ""
+    return name + (f", network {network.id}" if network else "") + (f": {result.verdict}" if result else "")

@@ -1,0 +1,90 @@
+"""A network, for `show`."""
+
+from collections import Counter
+
+from rich.console import Group, RenderableType
+
+from nndump.core import Graph, Layer, Port, TensorInfo
+from nndump.core.wording import count
+from nndump.report.drawing.selection import without_debug
+from nndump.report.layer_summary import summary
+from nndump.report.tensor import info_json
+from nndump.report.terminal import table, text
+
+
+def model_text(graph: Graph) -> RenderableType:
+    shown = without_debug(graph)
+    facts = [count(len(shown), "layer"), count(len(graph.inputs), "input"), count(len(graph.outputs), "output")]
+    weights = [tensor for layer in graph for tensor in layer.weights.values()]
+    if weights:
+        values, size = sum(tensor.data.size for tensor in weights), sum(tensor.data.nbytes for tensor in weights)
+        facts.append(f"{count(values, 'weight')} in {count(size, 'byte')}")
+    lines = [text(", ".join(facts), "bold"), text(_tally(Counter(layer.type for layer in shown)))]
+    if backends := Counter(layer.backend for layer in shown if layer.backend):
+        lines.append(text(f"Backends: {_tally(backends)}"))
+    if len(shown) < len(graph):
+        lines.append(text(f"Not listed: {count(len(graph) - len(shown), 'Debug layer')}", "dim"))
+    ends = [(f"Input{index}", layer.name, _end(graph, layer)) for index, layer in enumerate(graph.inputs)]
+    ends += [(f"Output{index}", layer.name, _end(graph, layer)) for index, layer in enumerate(graph.outputs)]
+    bindings = [text(""), table(("Tensor", "Name", "Type and shape"), ends)] if ends else []
+    return Group(*lines, *bindings, text(""), _layer_table(shown))
+
+
+def model_json(graph: Graph) -> dict[str, object]:
+    return {
+        "inputs": [{"layer": layer.id, "name": layer.name, **info_json(_end(graph, layer))} for layer in graph.inputs],
+        "outputs": [
+            {"layer": layer.id, "name": layer.name, **info_json(_end(graph, layer))} for layer in graph.outputs
+        ],
+        "layers": [_layer_json(layer) for layer in graph],
+    }
+
+
+def _tally(counts: Counter[str]) -> str:
+    return ", ".join(f"{number:,} {name}" for name, number in counts.most_common())
+
+
+def _end(graph: Graph, layer: Layer) -> TensorInfo:
+    return layer.outputs[0] if layer.outputs else graph.info(layer.inputs[0]) if layer.inputs else TensorInfo(None)
+
+
+def _layer_table(graph: Graph) -> RenderableType:
+    columns = (">Layer", "Type", "Name", "Backend", "Reads", "Output", "Parameters", "Weights")
+    rows = [
+        (
+            _number(layer),
+            layer.type,
+            layer.name,
+            layer.backend,
+            " ".join(_source(graph, port) for port in layer.inputs),
+            "; ".join(map(str, layer.outputs)),
+            summary(layer),
+            "; ".join(f"{tensor.dtype} {tensor.info.shape_text}" for tensor in layer.weights.values()),
+        )
+        for layer in graph
+    ]
+    used = [index for index in range(len(columns)) if any(row[index] for row in rows)]
+    return table([columns[index] for index in used], ([row[index] for index in used] for row in rows))
+
+
+def _number(layer: Layer) -> str:
+    return str(layer.id) if layer.guid is None else f"#{layer.guid}"
+
+
+def _source(graph: Graph, port: Port) -> str:
+    source = graph[port.layer]
+    return f"{_number(source)}:{port.slot}" if len(source.outputs) > 1 else _number(source)
+
+
+def _layer_json(layer: Layer) -> dict[str, object]:
+    return {
+        "id": layer.id,
+        "guid": layer.guid,
+        "type": layer.type,
+        "name": layer.name,
+        "backend": layer.backend,
+        "inputs": [port._asdict() for port in layer.inputs],
+        "outputs": [info_json(info) for info in layer.outputs],
+        "params": layer.params,
+        "weights": {name: info_json(tensor.info) for name, tensor in layer.weights.items()},
+    }

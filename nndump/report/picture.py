@@ -1,0 +1,41 @@
+"""What `graph` returns and prints."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.console import Group, RenderableType
+
+from nndump.analysis.results import Finding, Verdict
+from nndump.core.wording import count
+from nndump.report.terminal import text
+
+
+@dataclass(frozen=True)
+class Picture:
+    path: Path
+    layers: int  # How many were drawn.
+    network: int | None = None
+    verdict: Verdict | None = None  # Only when it is coloured by error.
+    findings: tuple[Finding, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def picture_text(picture: Picture) -> RenderableType:
+    network = "" if picture.network is None else f" of network {picture.network}"
+    verdict = f" The verdict is {picture.verdict}." if picture.verdict else ""
+    lines = [f"Drew {count(picture.layers, 'layer')}{network} in {picture.path}.{verdict}"]
+    for finding in picture.findings:
+        layer = finding.layer and (finding.layer.candidate or finding.layer.reference)
+        lines.append(f"  {layer.label if layer else finding.cause}: {finding.evidence}.")
+    return Group(*map(text, lines))
+
+
+def picture_json(picture: Picture) -> dict[str, object]:
+    return {
+        "output": picture.path,
+        "layers": picture.layers,
+        "network": picture.network,
+        "verdict": picture.verdict,
+        "findings": [finding_json(finding) for finding in picture.findings],
+        "warnings": picture.warnings,
+    }
