@@ -18,9 +18,10 @@ _MOST_AXES = 5
 _MOST_CHANNELS = 2048  # Matching channels takes the square of this.
 _FURTHEST_PIXEL = 4
 _FURTHEST_ELEMENT = 64
-_LAYOUTS = {(0, 3, 1, 2): "NCHW data in an NHWC tensor", (0, 2, 3, 1): "NHWC data in an NCHW tensor"}
 
 Order = tuple[int, ...]
+
+_LAYOUTS: dict[Order, tuple[str, str]] = {(0, 3, 1, 2): ("NHWC", "NCHW"), (0, 2, 3, 1): ("NCHW", "NHWC")}
 
 
 def fit_reshape(seen: Observed) -> Iterator[Hypothesis]:
@@ -42,12 +43,12 @@ def _permutations(source: Order, target: Order) -> Iterator[tuple[str, Callable[
     """Each way to transpose the reference, then each way to read its buffer under a permuted shape."""
     for order in _orders(source):
         evidence = f"axes are permuted by {_text(order)}"
+        names = _LAYOUTS.get(order)
         if tuple(source[axis] for axis in order) == target != source:
-            evidence += f", from {_text(source)} to {_text(target)}"
-            evidence += {(0, 3, 1, 2): " (NHWC to NCHW)", (0, 2, 3, 1): " (NCHW to NHWC)"}.get(order, "")
+            evidence += f", from {_text(source)} to {_text(target)}" + (f" ({names[0]} to {names[1]})" if names else "")
         else:
-            named = _LAYOUTS.get(order, "the data is in another layout")
-            evidence = f"{named}: {evidence} under the shape {_text(target)}"
+            evidence += f" under the shape {_text(target)}"
+            evidence = f"{names[1]} data in an {names[0]} tensor: {evidence}" if names else evidence
         yield evidence, partial(_transposed, shape=source, order=order)
     for order in _orders(target):
         shape = tuple(target[axis] for axis in np.argsort(order))

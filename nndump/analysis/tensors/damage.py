@@ -119,7 +119,8 @@ def _regions(filled: Mask, wrong: Mask) -> Iterator[tuple[Mask, str, int]]:
         box = np.zeros(filled.shape, bool)
         box[np.ix_(*spans)] = True
         parts = [
-            ":" if span.size == size else _indices(span.tolist()) for span, size in zip(spans, box.shape, strict=True)
+            ":" if span.size == size else _indices(span.tolist())
+            for span, size in zip(spans, filled.shape, strict=True)
         ]
         gaps = sum(np.unique(np.diff(span)).size > 1 and int(np.count_nonzero(np.diff(span) > 1)) for span in spans)
         yield box, f"the region [{', '.join(parts)}] holds", 1 + gaps

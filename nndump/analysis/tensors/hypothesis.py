@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import numpy.typing as npt
@@ -43,8 +43,8 @@ class Observed:
     @cached_property
     def step(self) -> float:
         """The gap between the candidate's values, or 0 for a float type."""
-        if self.info and self.info.quantization:
-            return max(self.info.quantization.scales)
+        if self.info and self.info.step:
+            return self.info.step
         return 1.0 if self.info and self.info.dtype and not self.info.dtype.is_float else 0.0
 
     @cached_property
@@ -52,9 +52,7 @@ class Observed:
         """The real values at which the candidate's type saturates."""
         if not self.info or not self.info.dtype or self.info.dtype.is_float:
             return -math.inf, math.inf
-        zero_point = self.info.quantization.zero_point if self.info.quantization else 0
-        low, high = self.info.dtype.limits
-        return (low - zero_point) * self.step, (high - zero_point) * self.step
+        return self.info.real_range if self.info.quantization else self.info.dtype.limits
 
     @property
     def channel_axes(self) -> tuple[int, ...]:
@@ -119,6 +117,7 @@ class Observed:
         return False
 
 
+@lru_cache(maxsize=32)
 def sample(size: int, most: int) -> npt.NDArray[np.intp]:
     """Up to `most` positions, the same every time. A stride would fall in step with the channels."""
     generator = np.random.default_rng(0)

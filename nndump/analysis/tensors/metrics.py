@@ -61,6 +61,10 @@ class Tally:
         self._noise = self._signal = self._power = self._product = 0.0
         self._odd = np.zeros(4, np.int64)  # NaN in the reference and the candidate, then infinities.
 
+    @property
+    def differs(self) -> bool:
+        return bool(self._largest or self._unmatched)
+
     def add(
         self,
         reference: FloatArray,
@@ -73,17 +77,17 @@ class Tally:
         """An element may be off by `atol + slack`; `passing_atol` is the `atol` that would have been enough."""
         with np.errstate(all="ignore"):
             error = candidate - reference
-            noise = float(error @ error)
+            noise = _dot(error, error)
             if missing is not None or not math.isfinite(noise):
                 usable = self._set_aside(reference, candidate, missing)
                 reference, candidate = np.where(usable, reference, 0.0), np.where(usable, candidate, 0.0)
                 atol, slack = np.where(usable, atol, 0.0), np.where(usable, slack, 0.0)
                 error = candidate - reference
-                noise = float(error @ error)
+                noise = _dot(error, error)
             self._noise += noise
-            self._signal += float(reference @ reference)
-            self._power += float(candidate @ candidate)
-            self._product += float(reference @ candidate)
+            self._signal += _dot(reference, reference)
+            self._power += _dot(candidate, candidate)
+            self._product += _dot(reference, candidate)
             np.abs(error, out=error)
             worst = int(error.argmax())
             if error[worst] > self._largest:
@@ -134,6 +138,11 @@ class Tally:
         if not self._noise:
             return None if self._unmatched or not self._finite else math.inf
         return 10 * (math.log10(self._signal) - math.log10(self._noise)) if self._signal else -math.inf
+
+
+def _dot(one: FloatArray, other: FloatArray) -> float:
+    # Not BLAS, whose own threads would fight the pool that compares tensors.
+    return float(np.einsum("i,i", one, other))
 
 
 def looks_like_scores(shape: tuple[int, ...]) -> bool:

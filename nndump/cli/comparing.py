@@ -1,0 +1,68 @@
+"""What `diff` and `check` share: their options, and what becomes of their result."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from nndump.cli.exporting import Command, Exports, export_options
+from nndump.cli.output import emit, json_option, progress_bar
+
+if TYPE_CHECKING:
+    from nndump.analysis.results import Comparison
+    from nndump.core import Progress
+
+_MOST_WARNINGS = 10
+
+
+@dataclass(frozen=True)
+class Reporting:
+    """How the user wants the result."""
+
+    as_json: bool
+    verbose: bool
+    exports: Exports
+
+    def run(self, compare: Callable[["Progress"], "Comparison"]) -> None:
+        """Do the work under a progress bar, print and export its result, and exit with the verdict's status."""
+        from nndump.analysis.results import Comparison
+        from nndump.report.comparison_json import comparison_json
+
+        self.exports.check(Comparison)
+        with progress_bar() as progress:
+            result = compare(progress)
+        emit(self.as_json, lambda: comparison_json(result), lambda: self._text(result), self._warnings(result))
+        self.exports.write(result)
+        raise click.exceptions.Exit(result.verdict.exit_code)
+
+    def _text(self, result: "Comparison") -> Any:
+        from nndump.report.comparison import comparison_text  # Loads rich, which JSON has no use for.
+
+        return comparison_text(result, verbose=self.verbose)
+
+    def _warnings(self, result: "Comparison") -> list[str]:
+        warnings = list(result.warnings)
+        if self.verbose or len(warnings) <= _MOST_WARNINGS + 1:
+            return warnings
+        return [*warnings[:_MOST_WARNINGS], f"{len(warnings) - _MOST_WARNINGS:,} more; --verbose shows all."]
+
+
+def comparing_options(command: Command) -> Command:
+    """Add the shared options. The command receives `budget` and `reporting`, and ends with `reporting.run(...)`."""
+
+    @wraps(command)
+    def with_reporting(*args: Any, as_json: bool, verbose: bool, exports: Exports, **given: Any) -> Any:
+        return command(*args, reporting=Reporting(as_json, verbose, exports), **given)
+
+    options = (
+        click.option("--budget", type=click.IntRange(min=0), metavar="N", help="Most mistakes to try in the search."),
+        click.option("-v", "--verbose", is_flag=True, help="List every tensor, layer and warning."),
+        json_option,
+        export_options(),
+    )
+    decorated: Command = with_reporting
+    for option in reversed(options):
+        decorated = option(decorated)
+    return decorated

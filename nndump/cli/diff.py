@@ -1,0 +1,51 @@
+"""`nndump diff`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from nndump.cli.comparing import Reporting, comparing_options
+from nndump.cli.typing_options import tensor_info, tensor_options
+
+PRESETS = ("cts", "cts-fp16", "cts-mobilenet", "strict", "medium", "relaxed", "conv", "small-graph", "large-graph")
+_PATH = click.Path(path_type=Path)
+
+
+@click.command("diff", short_help="Compare a candidate with a reference, and name the faulty layer.")
+@click.argument("reference", type=_PATH)
+@click.argument("candidate", type=_PATH)
+@click.option(
+    "--tolerance",
+    type=click.Choice(PRESETS, case_sensitive=False),
+    metavar="PRESET",
+    help=f"Decide by NNAPI's criteria and not by replay: {', '.join(PRESETS)}.",
+)
+@click.option("--atol", type=float, help="Decide by this absolute tolerance, in real units.")
+@click.option("--rtol", type=float, help="Decide by this tolerance, relative to the reference.")
+@click.option("--layers", type=_PATH, help="The candidate's layer values: a Debug log or a -F folder.")
+@click.option("--reference-layers", type=_PATH, help="The reference's layer values.")
+@click.option("--model", type=_PATH, metavar="FILE", help="A .tflite or .armnn that gives raw files their types.")
+@tensor_options
+@comparing_options
+def command(
+    reference: Path,
+    candidate: Path,
+    dtype: str | None,
+    scale: float | None,
+    zero_point: int | None,
+    shape: str | None,
+    reporting: Reporting,
+    **options: Any,
+) -> None:
+    """Say whether CANDIDATE differs from REFERENCE, at which layer, and why.
+
+    Each is a dump directory, a folder of .npy or raw files, a Debug log or -F folder, or one tensor file.
+    Where there are networks, replay tells rounding from faults; elsewhere the CTS tolerance does.
+
+    Exit status: 0 same or noise, 1 different, 2 incomplete or an error.
+    """
+    from nndump.api.diffing import diff
+
+    info = tensor_info(dtype, scale, zero_point, shape)
+    reporting.run(lambda progress: diff(reference, candidate, info=info, progress=progress, **options))

@@ -1,0 +1,76 @@
+"""The result of `diff` or `check` for a terminal: the answer first, and the detail below it."""
+
+from collections.abc import Iterator
+
+from rich.console import Group, RenderableType
+from rich.constrain import Constrain
+from rich.padding import Padding
+from rich.text import Text
+
+from nndump.analysis.results import Comparison, NetworkResult, Verdict
+from nndump.core.wording import count
+from nndump.report.comparison_tables import STYLES, layer_table, tensor_table
+from nndump.report.comparison_words import details, figure, reassurance, statement, subject
+from nndump.report.terminal import text
+
+_WIDTH = 100
+_MOST_FINDINGS = 8
+_MOST_NETWORKS = 6
+
+
+def comparison_text(comparison: Comparison, *, verbose: bool = False) -> RenderableType:
+    worst_first = sorted(comparison.networks, key=lambda result: list(Verdict).index(result.verdict), reverse=True)
+    shown = worst_first if verbose else worst_first[:_MOST_NETWORKS]
+    blocks: list[RenderableType] = []
+    if not shown or shown[0].verdict is not comparison.verdict:
+        what = "part of the data" if shown else "nothing"
+        outcome = "is missing or has no counterpart" if shown else "could be compared"
+        blocks.append(_headline(comparison.verdict, f"{what} {outcome}; the warnings say more"))
+    for result in shown:
+        blocks += [""] * bool(blocks)
+        blocks += [_headline(result.verdict, subject(result)), _indented(Group(*_body(result, verbose)))]
+    if rest := worst_first[len(shown) :]:
+        blocks += [
+            "",
+            text(f"{count(len(rest), 'more network')}, at worst {rest[0].verdict}; --verbose lists all.", "dim"),
+        ]
+    return Constrain(Group(*blocks), _WIDTH)
+
+
+def _headline(verdict: Verdict, words: str) -> Text:
+    return Text.assemble((verdict.upper(), f"bold {STYLES[verdict]}"), "  ", text(words))
+
+
+def _indented(renderable: RenderableType) -> RenderableType:
+    return Padding(renderable, (0, 0, 0, 2), expand=False)
+
+
+def _body(result: NetworkResult, verbose: bool) -> Iterator[RenderableType]:
+    findings = result.findings if verbose else result.findings[:_MOST_FINDINGS]
+    for index, finding in enumerate(findings):
+        yield from [""] * bool(index)
+        yield text(statement(finding), "bold")
+        yield from map(text, details(finding, result, verbose=verbose))
+    if hidden := len(result.findings) - len(findings):
+        yield text(f"{count(hidden, 'more finding')}; --verbose lists all.", "dim")
+    if not findings:
+        yield text(reassurance(result))
+    if result.rule and result.verdict is not Verdict.SAME:
+        yield text(f"Decided by {result.rule}.{_what_would_pass(result)}", "dim")
+    for section in (tensor_table, layer_table):
+        if lines := list(section(result, verbose=verbose)):
+            yield from ["", *lines]
+
+
+def _what_would_pass(result: NetworkResult) -> str:
+    failing = [row.metrics for row in result.tensors if row.verdict is Verdict.DIFFERENT]
+    needed = [metrics.passing_atol for metrics in failing if metrics and metrics.mismatches and metrics.passing_atol]
+    if not needed or len(needed) < len(failing) or "replay" in result.rule or "bias" in result.rule:
+        return ""
+    if any(row.note for row in result.tensors if row.verdict is Verdict.DIFFERENT):
+        return ""
+    return f" It would pass with --atol {_rounded_up(max(needed))}."
+
+
+def _rounded_up(value: float) -> str:
+    return next(words for factor in (1, 1.001, 1.004, 1.011) if float(words := figure(value * factor)) >= value)

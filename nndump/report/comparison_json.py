@@ -1,0 +1,79 @@
+"""The result of `diff` or `check` as JSON."""
+
+from dataclasses import fields
+
+from nndump.analysis.results import Comparison, Finding, LayerRef, LayerResult, Metrics, NetworkResult, TensorResult
+
+Document = dict[str, object]
+
+_NO_METRICS = dict.fromkeys(field.name for field in fields(Metrics))
+
+
+def comparison_json(comparison: Comparison) -> Document:
+    return {
+        "verdict": comparison.verdict,
+        "rule": "; ".join(dict.fromkeys(network.rule for network in comparison.networks if network.rule)),
+        "reference": comparison.reference,
+        "candidate": comparison.candidate,
+        "networks": [_network(network) for network in comparison.networks if network.candidate],
+        "findings": [_finding(finding) for finding in comparison.findings],
+        "tensors": [_tensor(tensor) for tensor in comparison.tensors],
+        "layers": [_layer_row(network, row) for network in comparison.networks for row in network.layers],
+        "warnings": comparison.warnings,
+    }
+
+
+def _network(result: NetworkResult) -> Document:
+    return {
+        "reference": result.reference and result.reference.id,
+        "candidate": result.candidate and result.candidate.id,
+        "verdict": result.verdict,
+        "rule": result.rule,
+        "requests": [{"reference": one.number, "candidate": other.number} for one, other in result.requests],
+    }
+
+
+def _finding(finding: Finding) -> Document:
+    return {
+        "cause": finding.cause,
+        "evidence": finding.evidence,
+        "layer": finding.layer and _layer(finding.layer),
+        "network": finding.network,
+        "requests": finding.requests,
+        "error_before": finding.error_before,
+        "error_after": finding.error_after,
+        "unit": finding.unit or "real",
+        "inherited": finding.inherited,
+        "candidates": [_finding(other) for other in finding.candidates],
+    }
+
+
+def _layer(layer: LayerRef) -> Document:
+    return {
+        "type": layer.type,
+        "name": layer.name,
+        "reference_guid": layer.reference_guid,
+        "candidate_guid": layer.candidate_guid,
+    }
+
+
+def _tensor(tensor: TensorResult) -> Document:
+    place = {"network": tensor.network, "request": tensor.request, "name": tensor.name, "verdict": tensor.verdict}
+    return (
+        place | (vars(tensor.metrics) if tensor.metrics else _NO_METRICS) | {"rule": tensor.rule, "note": tensor.note}
+    )
+
+
+def _layer_row(network: NetworkResult, row: LayerResult) -> Document:
+    return {
+        "network": network.candidate and network.candidate.id,
+        "request": row.request,
+        "layer": _layer(row.layer),
+        "slot": row.slot,
+        "verdict": row.verdict,
+        "local_error": row.local_error,
+        "accumulated_error": row.accumulated_error,
+        "band": row.band,
+        "signal": row.signal,
+        "step": row.step,
+    }

@@ -1,0 +1,142 @@
+"""The tables under a verdict: tensors, and layers. Unless verbose, each keeps to the rows that matter."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from nndump.analysis.results import LayerResult, Metrics, NetworkResult, TensorResult, Verdict
+from nndump.core.wording import count
+from nndump.report.comparison_words import figure, layer_name
+from nndump.report.terminal import table, text
+
+STYLES = {Verdict.SAME: "green", Verdict.NOISE: "green", Verdict.INCOMPLETE: "yellow", Verdict.DIFFERENT: "red"}
+_MOST_TENSORS = 8
+_MOST_LAYERS = 12
+_LONGEST_NAME = 40
+_RANK = {verdict: rank for rank, verdict in enumerate(Verdict)}
+
+
+def tensor_table(result: NetworkResult, *, verbose: bool) -> Iterator[RenderableType]:
+    rows = list(result.tensors)
+    if not verbose:
+        # Where the tensors are the layers, the other table lists them.
+        notable = [row for row in rows if _is_notable(row) and (result.candidate or not result.layers)]
+        worst = {id(row) for row in sorted(notable, key=_badness, reverse=True)[:_MOST_TENSORS]}
+        rows = [row for row in notable if id(row) in worst]
+    if not rows:
+        return
+    titles = [">request" if result.candidate else ">iteration", "tensor", "verdict", ">mismatches", ">max error"]
+    titles += [">steps", "at", ">SQNR dB", ">cosine", ">top-k"]
+    yield _without_empty_columns(titles, [_tensor_cells(row) for row in rows])
+    yield from (text(line, "dim") for line in _footnotes(rows, result))
+    if hidden := len(result.tensors) - len(rows):
+        failing = [sum(row.verdict.exit_code > 0 for row in each) for each in (rows, result.tensors)]
+        if failing[0] == failing[1]:
+            yield text(f"The other {f'{hidden:,} tensors agree' if hidden > 1 else 'tensor agrees'}.", "dim")
+        else:
+            yield text(f"{count(hidden, 'more tensor')}, none worse; --verbose lists all.", "dim")
+
+
+def _is_notable(row: TensorResult) -> bool:
+    return row.verdict.exit_code > 0 or (row.verdict is Verdict.NOISE and not row.name.startswith("Input"))
+
+
+def _badness(row: TensorResult) -> tuple[int, bool, float]:
+    sqnr = row.metrics.sqnr_db if row.metrics and math.isfinite(row.metrics.max_abs_error) else None
+    return _RANK[row.verdict], row.name.startswith("Input"), math.inf if sqnr is None else -sqnr
+
+
+def _tensor_cells(row: TensorResult) -> list[object]:
+    cells: list[object] = [row.request, _shortened(row.name, 20), text(row.verdict, STYLES[row.verdict])]
+    if not (metrics := row.metrics) or not metrics.compared:
+        return cells + [None] * 7
+    differs = metrics.max_abs_error > 0
+    return [
+        *cells,
+        f"{metrics.mismatches}/{metrics.compared}",
+        figure(metrics.max_abs_error),
+        figure(metrics.max_error_steps),
+        f"[{','.join(map(str, metrics.max_error_index))}]" if metrics.max_error_index else None,
+        f"{metrics.sqnr_db:.1f}" if differs and metrics.sqnr_db is not None else None,
+        f"{metrics.cosine:.5f}" if differs and metrics.cosine is not None else None,
+        "{}/{}".format(*metrics.top_k) if metrics.top_k else None,
+    ]
+
+
+def _footnotes(rows: Sequence[TensorResult], result: NetworkResult) -> Iterator[str]:
+    """What has no column, once for all the rows that share it."""
+    notes: dict[tuple[str, str], list[TensorResult]] = {}
+    for row in rows:
+        for note in filter(None, [row.note, *(_oddities(row.metrics) if row.metrics else ())]):
+            notes.setdefault((row.name, note), []).append(row)
+    for (name, note), sharing in notes.items():
+        numbers = ", ".join(str(row.request) for row in sharing if row.request is not None)
+        if not any(note in finding.evidence for finding in result.findings):
+            yield f"{name}{f', request {numbers}' if numbers else ''}: {note}."
+
+
+def _oddities(metrics: Metrics) -> Iterator[str]:
+    for side, nan, inf in (
+        ("reference", metrics.reference_nan, metrics.reference_inf),
+        ("candidate", metrics.candidate_nan, metrics.candidate_inf),
+    ):
+        if kinds := [f"{number:,} {kind}" for number, kind in ((nan, "NaN"), (inf, "infinite")) if number]:
+            yield f"in the {side}, {' and '.join(kinds)}"
+    if metrics.top_1_agrees is False:
+        yield "the top class differs"
+
+
+def layer_table(result: NetworkResult, *, verbose: bool) -> Iterator[RenderableType]:
+    rows = list(result.layers)
+    if not rows:
+        return
+    shown = list(range(len(rows))) if verbose else _notable_layers(result)
+    if not shown:
+        yield text(f"All {count(len(rows), 'logged layer')} agree too; --verbose lists them.", "dim")
+        return
+    titles = ["layer", "verdict", ">local error", ">noise band", ">accumulated", ">signal", ">step"]
+    cells = []
+    for before, index in zip([-1, *shown], shown, strict=False):
+        cells += _gap(index - before - 1, len(titles))
+        cells.append(_layer_cells(rows[index]))
+    yield _without_empty_columns(titles, cells + _gap(len(rows) - shown[-1] - 1, len(titles)))
+    local = "Local error arises in the layer itself; accumulated error includes what it inherits. "
+    yield text(f"{local if any(row.local_error is not None for row in rows) else ''}All are RMS.", "dim")
+
+
+def _notable_layers(result: NetworkResult) -> list[int]:
+    """The blamed layers and those that fail, each between its neighbours, and the last."""
+    rows = result.layers
+    blamed = {(finding.layer.candidate_guid, finding.layer.name) for finding in result.findings if finding.layer}
+    first = [at for at, row in enumerate(rows) if (row.layer.candidate_guid, row.layer.name) in blamed]
+    failing = [
+        at
+        for verdict in (Verdict.DIFFERENT, Verdict.INCOMPLETE)
+        for at, row in enumerate(rows)
+        if row.verdict is verdict
+    ]
+    around = [near for at in first + failing for near in (at, at - 1, at + 1) if 0 <= near < len(rows)]
+    chosen = list(dict.fromkeys(first + around))[: _MOST_LAYERS - 1]
+    return sorted({*chosen, len(rows) - 1}) if chosen else []
+
+
+def _layer_cells(row: LayerResult) -> list[object]:
+    name = layer_name(row.layer).removeprefix("layer ") + (f" slot {row.slot}" if row.slot else "")
+    errors = (row.local_error, row.band, row.accumulated_error, row.signal, row.step)
+    return [_shortened(name, _LONGEST_NAME), text(row.verdict, STYLES[row.verdict]), *map(figure, errors)]
+
+
+def _gap(skipped: int, width: int) -> list[list[object]]:
+    return [[text(f"... {count(skipped, 'layer')}", "dim"), *[None] * (width - 1)]] if skipped else []
+
+
+def _shortened(name: str, most: int) -> Text:
+    """Names tend to differ at their ends."""
+    return text(name if len(name) <= most else f"{name[: most // 2 - 1]}...{name[2 - most // 2 :]}")
+
+
+def _without_empty_columns(titles: Sequence[str], rows: Sequence[Sequence[object]]) -> RenderableType:
+    used = [at for at in range(len(titles)) if any(row[at] is not None and row[at] != "" for row in rows)]
+    return table([titles[at] for at in used], ([row[at] for at in used] for row in rows))

@@ -1,0 +1,118 @@
+"""A verdict and its findings in plain sentences."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from nndump.analysis.results import Cause, Finding, LayerRef, NetworkResult, Verdict
+from nndump.core import Layer
+from nndump.core.wording import count, ranges, some
+
+_MOST_CANDIDATES = 5
+
+
+def subject(result: NetworkResult) -> str:
+    """`network 1 (the reference's 0), requests 1-3`."""
+    parts = []
+    if result.candidate:
+        renamed = result.reference and result.reference.id != result.candidate.id
+        theirs = f" (the reference's {result.reference.id})" if result.reference and renamed else ""
+        parts.append(f"network {result.candidate.id}{theirs}")
+    elif names := list(dict.fromkeys(tensor.name for tensor in result.tensors)):
+        parts.append(names[0] if len(names) == 1 else count(len(names), "layer" if result.layers else "tensor"))
+    parts.append(_requests((tensor.request for tensor in result.tensors), result))
+    return ", ".join(filter(None, parts))
+
+
+def _requests(numbers: Iterable[int | None], result: NetworkResult) -> str:
+    known = {number for number in numbers if number is not None}
+    noun = ("request" if result.candidate else "iteration") + "s" * (len(known) > 1)
+    return f"{noun} {some(ranges(known).split(', '), 6)}" if known else ""
+
+
+def layer_name(ref: LayerRef) -> str:
+    """`Convolution2d #29 "stem"`."""
+    if ref.candidate:
+        return ref.candidate.label
+    if ref.reference:
+        return f"the reference's {ref.reference.label}"
+    guid = ref.reference_guid if ref.candidate_guid is None else ref.candidate_guid
+    parts = [ref.type or "layer", "" if guid is None else f"#{guid}", f'"{ref.name}"' if ref.name else ""]
+    return " ".join(filter(None, parts))
+
+
+def _traits(layer: Layer | None) -> str:
+    """What tells an unnamed layer from its neighbours: ` (1x1, 8 channels, CpuRef)`."""
+    if layer is None:
+        return ""
+    kernel, words = layer.weights.get("weights"), [layer.params.get("function") or layer.params.get("operation")]
+    if kernel and len(kernel.shape) == 4:
+        channels = kernel.shape[3 if layer.type == "DepthwiseConvolution2d" else 0]
+        words += [f"{kernel.shape[1]}x{kernel.shape[2]}", count(channels, "channel")]
+    elif layer.outputs:
+        words.append(layer.outputs[0].shape_text)
+    listed = ", ".join(filter(None, [*words, layer.backend]))
+    return f" ({listed})" if listed else ""
+
+
+def statement(finding: Finding) -> str:
+    """Where, and what."""
+    evidence = finding.evidence.rstrip(".")
+    if finding.layer:
+        sentence = (
+            f"{layer_name(finding.layer)}{_traits(finding.layer.candidate or finding.layer.reference)}: {evidence}"
+        )
+    else:
+        sentence = f"the inputs already differ: {evidence}" if finding.cause is Cause.INPUT else evidence
+    return f"{sentence[:1].upper()}{sentence[1:]}."
+
+
+def details(finding: Finding, result: NetworkResult, *, verbose: bool) -> Iterator[str]:
+    """The proof and the reach of a finding, a sentence at a time."""
+    before, after = finding.error_before, finding.error_after
+    if before is not None and math.isfinite(before) and finding.cause is not Cause.NON_FINITE:
+        if after is None:
+            yield f"The largest error is {_amount(before, finding.unit)}."
+        elif after < before:
+            yield f"With that undone, the error falls from {_amount(before, finding.unit)} to {figure(after)}."
+    if finding.inherited:
+        heirs = f"{finding.inherited:,} layers after it only inherit"
+        yield f"The {heirs if finding.inherited > 1 else 'layer after it only inherits'} the error."
+    everywhere = {tensor.request for tensor in result.tensors} - {0} <= set(finding.requests)
+    if not everywhere and (which := _requests(finding.requests, result)):
+        yield f"Seen in {which}."
+    shown = finding.candidates if verbose else finding.candidates[:_MOST_CANDIDATES]
+    yield from (f"- {statement(other)}" for other in shown)
+    if len(shown) < len(finding.candidates):
+        yield f"- and {len(finding.candidates) - len(shown):,} more, which --verbose lists."
+
+
+def reassurance(result: NetworkResult) -> str:
+    """What to say when there is no finding."""
+    verdicts = Counter(tensor.verdict for tensor in result.tensors)
+    compared = verdicts[Verdict.SAME] + verdicts[Verdict.NOISE]
+    if result.verdict is Verdict.SAME:
+        what = "The values are" if compared == 1 else f"All {compared:,} tensors are"
+        return f"{what} equal, to the digits that the files keep."
+    if result.verdict is Verdict.NOISE:
+        if result.rule.startswith("replay"):
+            return "The differences are no more than rounding explains."
+        return "The differences are within the tolerance."
+    if result.verdict is Verdict.DIFFERENT:
+        return f"{verdicts[Verdict.DIFFERENT]:,} of {count(len(result.tensors), 'tensor')} exceed the tolerance."
+    partly = any(tensor.metrics and tensor.metrics.compared for tensor in result.tensors)
+    found = "No difference was found in what could be compared" if partly else "Nothing could be compared"
+    if gaps := verdicts[Verdict.INCOMPLETE]:
+        return f"{found}; {gaps:,} of {count(len(result.tensors), 'tensor')} {'lacks' if gaps == 1 else 'lack'} data."
+    return f"{found}; the warnings say what is missing."
+
+
+def figure(value: float | None) -> str:
+    """Three significant digits, and whole numbers whole."""
+    if value is None:
+        return ""
+    return f"{value:.0f}" if 1000 <= abs(value) < 1e6 else f"{value:.3g}"
+
+
+def _amount(value: float, unit: str) -> str:
+    return f"{figure(value)} {unit.removesuffix('s') if value == 1 else unit}".strip()
