@@ -11,7 +11,7 @@ import numpy.typing as npt
 from nndump.capture.directory import dump_info
 from nndump.capture.names import DumpFile, parse_name
 from nndump.capture.scan import scan
-from nndump.core import Array, Network, NndumpError, Tensor, TensorInfo
+from nndump.core import Array, Network, NndumpError, Request, Tensor, TensorInfo
 from nndump.core.wording import count, ranges
 from nndump.formats.tensor_files import stored_tensors, tensor_format
 from nndump.replay.feeding import fitting_shape, split_requests
@@ -39,14 +39,16 @@ def paths_in(sources: Sequence[Source]) -> list[Path]:
     return [Path(source) for source in sources if isinstance(source, str | PathLike)]
 
 
-def gather(sources: Sequence[Source], wanted: Sequence[TensorInfo], model: Path) -> dict[int, list[Given]]:
+def gather(
+    sources: Sequence[Source], wanted: Sequence[TensorInfo], model: Path, notes: list[str]
+) -> dict[int, list[Given]]:
     """Each request's inputs, by its number. Dumps keep their numbers, so that `diff` pairs the same requests."""
     if not wanted:
         raise NndumpError(f"{model}: has no inputs, so there is nothing to run it on.")
     if directories := [path for path in paths_in(sources) if path.is_dir()]:
         if len(sources) > 1:
             raise NndumpError(f"{directories[0]}: is a directory, which gives every input; name it alone.")
-        given = list(_from_directory(directories[0], wanted, model))
+        given = list(_from_directory(directories[0], wanted, model, notes))
     else:
         given = []
         for position, source in enumerate(sources):
@@ -105,7 +107,7 @@ def _fits(network: Network, wanted: Sequence[TensorInfo]) -> bool:
     )
 
 
-def _from_directory(path: Path, wanted: Sequence[TensorInfo], model: Path) -> Iterator[Given]:
+def _from_directory(path: Path, wanted: Sequence[TensorInfo], model: Path, notes: list[str]) -> Iterator[Given]:
     networks = [network for network in scan(path).networks if _fits(network, wanted)]
     own = [network for network in networks if network.model_path and network.model_path.samefile(model)]
     if not networks:
@@ -114,9 +116,22 @@ def _from_directory(path: Path, wanted: Sequence[TensorInfo], model: Path) -> It
     if len(own or networks) > 1:
         ids = ranges(network.id for network in networks)
         raise NndumpError(f"{path}: networks {ids} all fit the model's inputs; name the input dumps of one.")
-    for request in (own or networks)[0].requests:
-        for index in range(len(wanted)):
-            if index not in request.inputs:
-                raise NndumpError(f"{path}: request {request.number} has no Input{index}; name the files to run.")
-            stored = request.inputs[index]
-            yield Given(str(stored.path), stored.load(), request.number)
+    skipped, requests = [], (own or networks)[0].requests
+    for request in requests:
+        try:
+            yield from [_dumped(path, request, index) for index in range(len(wanted))]
+        except NndumpError as error:
+            skipped.append(f"{error} Request {request.number} is not run.")
+    if len(skipped) == len(requests):
+        raise NndumpError(skipped[0])
+    notes += skipped
+
+
+def _dumped(directory: Path, request: Request, index: int) -> Given:
+    if index not in request.inputs:
+        raise NndumpError(f"{directory}: a request has no Input{index}.")
+    stored = request.inputs[index]
+    tensor = stored.load()
+    if not tensor.complete:
+        raise NndumpError(f"{stored.path}: some of its values are missing.")
+    return Given(str(stored.path), tensor, request.number)

@@ -3,8 +3,8 @@
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 
@@ -19,10 +19,11 @@ from nndump.capture.scan import scan
 from nndump.core import Graph, NndumpError, NndumpWarning, Port, Progress, Tensor, TensorInfo, no_progress
 from nndump.core.wording import count
 from nndump.formats.files import refuse_overwrite
-from nndump.replay.engines import Engine, Timer
+from nndump.replay.engines import Engine, Timer, untimed
 from nndump.replay.feeding import fit
 
 _NETWORK = 0
+_MOST_NOTES = 4
 
 
 class Model:
@@ -38,7 +39,7 @@ class Model:
         self.outputs: tuple[TensorInfo, ...] = _output_infos(self.graph)
 
     def run(self, *inputs: Tensor | npt.ArrayLike) -> list[Tensor]:
-        """One request. Integer arrays hold stored values; floats for a quantized input are quantized, with a warning."""
+        """One request. Integers are stored values. Floats for a quantized input are quantized, with a warning."""
         if len(inputs) != len(self.inputs):
             raise NndumpError(f"{self._engine.path}: takes {count(len(self.inputs), 'input')}, not {len(inputs)}.")
         given = [Given(f"argument {position}", as_tensor(values)) for position, values in enumerate(inputs, 1)]
@@ -75,29 +76,52 @@ def run(
     engine, directory = Engine(Path(model), layers=layers), Path(output)
     sources = [inputs] if isinstance(inputs, str) or not isinstance(inputs, Sequence) else list(inputs)
     replaced = _replaceable(directory, [engine.path, *paths_in(sources)], force)
-    graph, wanted = engine.graph, _input_infos(engine.graph)
+    wanted = _input_infos(engine.graph)
     notes: list[str] = []
-    requests = {number: _fitted(given, wanted, notes) for number, given in gather(sources, wanted, engine.path).items()}
-    summaries: list[OutputSummary] = []
-    files: list[Path] = []
-    with _staged(directory, replaced, files) as staging:
-        recorder, profiler = Recorder(staging), Profiler()
-        recorder.rename(recorder.export(engine.path), _NETWORK)
-        timer = _timer(profiler, staging) if profile else lambda layer: nullcontext()
-        for done, (number, tensors) in enumerate(requests.items()):
-            progress("Running", done, len(requests))
-            with profiler.run(warmup=number == 0):
-                values = engine.run(tensors, timer)
-            outputs = _outputs(graph, values)
-            recorder.dump(_NETWORK, tensors, outputs, request=number, layers=values if layers else None)
-            summaries += (OutputSummary.of(number, f"Output{index}", tensor) for index, tensor in enumerate(outputs))
-        if profile:
-            profiler.save(staging / f"{_NETWORK}_profiling.json")
+    conversions: list[str] = []
+    given = gather(sources, wanted, engine.path, notes)
+    requests = {number: _fitted(request, wanted, conversions) for number, request in given.items()}
+    with _staged(directory, replaced) as staging:
+        summaries = _record(engine, requests, staging, layers, profile, progress)
+        files = tuple(directory / path.name for path in sorted(staging.iterdir()))
+    notes += _abridged(conversions)
     if engine.fallback:
         notes.append(engine.fallback + (" The profile times whole requests, not layers." if profile else ""))
-    infos = wanted, _output_infos(graph)
-    done_here = tuple(requests), tuple(summaries), tuple(files), tuple(dict.fromkeys(notes))
-    return RunResult(engine.path, directory, engine.name, *infos, *done_here)
+    outputs = _output_infos(engine.graph)
+    return RunResult(
+        engine.path, directory, engine.name, wanted, outputs, tuple(requests), summaries, files, tuple(notes)
+    )
+
+
+def _record(
+    engine: Engine,
+    requests: Mapping[int, list[Tensor]],
+    directory: Path,
+    layers: bool,
+    profile: bool,
+    progress: Progress,
+) -> tuple[OutputSummary, ...]:
+    recorder, profiler = Recorder(directory), Profiler()
+    recorder.rename(recorder.export(engine.path), _NETWORK)
+    timer = _timer(profiler, directory) if profile else untimed
+    summaries: list[OutputSummary] = []
+    for done, (number, inputs) in enumerate(requests.items()):
+        progress("Running", done, len(requests))
+        with profiler.run(warmup=number == 0):
+            values = engine.run(inputs, timer)
+        outputs = _outputs(engine.graph, values)
+        recorder.dump(_NETWORK, inputs, outputs, request=number, layers=values if layers else None)
+        summaries += (OutputSummary.of(number, f"Output{index}", tensor) for index, tensor in enumerate(outputs))
+    if profile:
+        profiler.save(directory / f"{_NETWORK}_profiling.json")
+    return tuple(summaries)
+
+
+def _abridged(conversions: Sequence[str]) -> list[str]:
+    distinct = list(dict.fromkeys(conversions))
+    if len(distinct) <= _MOST_NOTES + 1:
+        return distinct
+    return [*distinct[:_MOST_NOTES], f"{len(distinct) - _MOST_NOTES:,} more inputs were converted too."]
 
 
 def _input_infos(graph: Graph) -> tuple[TensorInfo, ...]:
@@ -142,8 +166,8 @@ def _replaceable(directory: Path, sources: Sequence[Path], force: bool) -> list[
 
 
 @contextmanager
-def _staged(directory: Path, replaced: Sequence[Path], files: list[Path]) -> Iterator[Path]:
-    """A place to write, whose files move to `directory`, and are listed in `files`, only if all goes well."""
+def _staged(directory: Path, replaced: Sequence[Path]) -> Iterator[Path]:
+    """A place to write, whose files move to `directory` only if all goes well."""
     existed = directory.exists()
     directory.mkdir(parents=True, exist_ok=True)
     staging = Path(tempfile.mkdtemp(prefix=".nndump-", suffix=".part", dir=directory))
@@ -151,7 +175,8 @@ def _staged(directory: Path, replaced: Sequence[Path], files: list[Path]) -> Ite
         yield staging
         for path in replaced:
             path.unlink()
-        files += (path.replace(directory / path.name) for path in sorted(staging.iterdir()))
+        for path in sorted(staging.iterdir()):
+            path.replace(directory / path.name)
     finally:
         shutil.rmtree(staging)
         if not existed:

@@ -14,6 +14,10 @@ Timer = Callable[[Layer], AbstractContextManager[object]]
 """Gives a context to enter while a layer is computed."""
 
 
+def untimed(layer: Layer) -> AbstractContextManager[object]:
+    return nullcontext()
+
+
 class Engine:
     def __init__(self, path: Path, *, layers: bool = False) -> None:
         if path.suffix.lower() not in (".armnn", ".tflite"):
@@ -29,7 +33,7 @@ class Engine:
     def name(self) -> str:
         return "litert" if self._litert else "replay"
 
-    def run(self, inputs: Sequence[Tensor], timer: Timer = lambda layer: nullcontext()) -> dict[Port, Tensor]:
+    def run(self, inputs: Sequence[Tensor], timer: Timer = untimed) -> dict[Port, Tensor]:
         """The values that feed the outputs, and with `layers` all others. Only replay times its layers."""
         wanted = {layer.inputs[0] for layer in self.graph.outputs}
         values = None if self._litert else self._replay(inputs, wanted, timer)

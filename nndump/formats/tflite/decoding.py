@@ -175,9 +175,8 @@ def _stored_bytes(index: int, model: Any, data: bytes) -> Array:
 def _value(stored: Array, info: TensorInfo, *, packed: bool) -> Tensor:
     assert info.dtype is not None and info.size is not None and info.nbytes is not None  # noqa: PT018
     needed = (info.size + 1) // 2 if packed else info.nbytes
-    if stored.size < needed:
+    if stored.size != needed:
         raise _Invalid(f"holds {stored.size:,} bytes, and {info.dtype} {info.shape_text} needs {needed:,}")
-    stored = stored[:needed]
     if packed:  # Two signed values a byte, the low half first.
         stored = (np.stack([stored << 4, stored], axis=1).view(np.int8) >> 4).ravel()[: info.size]
     values = stored != 0 if info.dtype is DataType.BOOLEAN else stored.view(info.dtype.numpy)

@@ -50,6 +50,8 @@ def _join(kind: str, op: Operator) -> Step:
 
 
 def _splitter(x: Operand, axis: int, lengths: list[int]) -> Step:
+    if sum(lengths) != x.shape[axis]:
+        raise NoCounterpart
     starts = accumulate(lengths[:-1], initial=0)
     origins = tuple(tuple(start * (each == axis) for each in range(len(x.shape))) for start in starts)
     sizes = tuple((*x.shape[:axis], length, *x.shape[axis + 1 :]) for length in lengths)
@@ -91,6 +93,8 @@ def _gather(op: Operator) -> Step:
 
 def _resize(method: str, op: Operator) -> Step:
     _, height, width, _ = op.outputs[0].shape
+    if operand(op, 1).value is None and 1 in (height, width):
+        raise NoCounterpart  # The size is computed, and 1 is what a file stores for a size that it does not know.
     corners, half = (bool(op.options.get(name)) for name in ("AlignCorners", "HalfPixelCenters"))
     geometry = {"size": (height, width), "align_corners": corners, "half_pixel": half}
     return single("Resize", op, method=method, **geometry, layout="NHWC")

@@ -5,7 +5,7 @@ from types import EllipsisType
 import numpy as np
 
 from nndump.core import Array, FloatArray, Layer
-from nndump.replay.layers.base import Kernel, affordable, choose, declared_shape, expect, padded, require, weight
+from nndump.replay.layers.base import Kernel, affordable, choose, expect, padded, require, weight
 
 
 def _integers(x: FloatArray) -> Array:
@@ -82,7 +82,7 @@ def gather(layer: Layer, x: FloatArray, indices: FloatArray) -> FloatArray:
 
 def gather_nd(layer: Layer, x: FloatArray, indices: FloatArray) -> FloatArray:
     affordable((*indices.shape[:-1], *x.shape[indices.shape[-1] :]))
-    return x[tuple(np.moveaxis(_integers(indices), -1, 0))]
+    return np.asarray(x[tuple(np.moveaxis(_integers(indices), -1, 0))])
 
 
 def tile(layer: Layer, x: FloatArray) -> FloatArray:
@@ -92,8 +92,8 @@ def tile(layer: Layer, x: FloatArray) -> FloatArray:
 
 
 def fill(layer: Layer, sizes: FloatArray) -> FloatArray:
-    shape = declared_shape(layer) or tuple(_integers(sizes).ravel().tolist())
-    affordable(shape)
+    shape = tuple(_integers(sizes).ravel().tolist())
+    expect(layer, shape or (1,))
     return np.full(shape, layer.params["value"], np.float64)
 
 

@@ -30,7 +30,7 @@ class Windows(NamedTuple):
         """How many elements each window covers."""
         starts = np.arange(number, dtype=np.float64) * self.stride - self.before
         low, high = (-self.before, self.length + self.after) if with_padding else (0, self.length)
-        return (starts + self.size).clip(low, high) - starts.clip(low, high)
+        return np.asarray((starts + self.size).clip(low, high) - starts.clip(low, high))
 
     def fold(self, x: FloatArray, axis: int, number: int, combine: np.ufunc, neutral: float) -> FloatArray:
         span = (number - 1) * self.stride + 1
