@@ -3,16 +3,16 @@
 import csv
 import io
 from pathlib import Path
-from typing import Any
 
 from nndump.analysis.results import Comparison
+from nndump.analysis.timing_results import Timing
 from nndump.api.converters import Converter
 from nndump.formats.files import atomic_write
 from nndump.report.tables import Table, result_table
 from nndump.report.terminal import printable
 
 
-def write(subject: Any, path: Path, force: bool) -> list[Path]:
+def write(subject: Table | Comparison | Timing, path: Path, force: bool) -> list[Path]:
     table = subject if isinstance(subject, Table) else result_table(subject)
     text = io.StringIO()
     csv.writer(text).writerows([map(_cell, row) for row in (table.columns, *table.rows)])
@@ -23,7 +23,7 @@ def write(subject: Any, path: Path, force: bool) -> list[Path]:
 
 def _cell(value: object) -> object:
     if isinstance(value, tuple):
-        return str([int(number) for number in value])
+        return "[" + ",".join(map(str, value)) + "]"
     if not isinstance(value, str):
         return value
     # A spreadsheet would run such text as a formula. The apostrophe makes it text again.
@@ -31,4 +31,4 @@ def _cell(value: object) -> object:
     return guard + printable(value)
 
 
-CONVERTER = Converter((".csv",), (Table, Comparison), write)
+CONVERTER = Converter((".csv",), (Table, Comparison, Timing), write)

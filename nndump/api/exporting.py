@@ -4,16 +4,18 @@ import os
 from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
+from nndump.analysis.results import Comparison
+from nndump.analysis.timing_results import Timing
 from nndump.api.converters import find_converter
+from nndump.api.profiling import profile_network
 from nndump.core import NndumpError
 from nndump.formats.files import atomic_write, refuse_overwrite
 from nndump.report.tables import Table, result_table
 
 
 def export(
-    result: Any,
+    result: Comparison | Timing,
     path: str | PathLike[str],
     *,
     to: str | None = None,
@@ -27,15 +29,42 @@ def export(
     `table` picks one of the result's tables, for `csv`. `values=False` leaves tensor values out of `html`.
     """
     path = Path(path)
+    if not isinstance(result, Comparison | Timing):
+        raise NndumpError(f"export takes a result of diff, check or profile, not {type(result).__name__}.")
     if table is not None:
         return list(find_converter(Table, path, to).write(result_table(result, table), path, force))
     if not _is_page(path, to):
         return list(find_converter(type(result), path, to).write(result, path, force))
-    from nndump.report.html.page import render_page  # jinja2 is slow to import.
-
+    refuse_overwrite(path, force)
+    page = _page(result, values)
     with atomic_write(path, force=force) as file:
-        file.write(render_page(result, values=values).encode())
+        file.write(page.encode())
     return [path]
+
+
+def _page(result: Comparison | Timing, values: bool) -> str:
+    # jinja2 is slow to import, and most runs write no page.
+    from nndump.report.html.comparison_page import comparison_page
+    from nndump.report.html.page import render_page
+    from nndump.report.html.timing_parts import profile_page
+
+    if isinstance(result, Timing):
+        return render_page(profile_page(result), values=False)
+    return render_page(comparison_page(result, *network_timings(result), values=values), values=values)
+
+
+def network_timings(comparison: Comparison) -> tuple[dict[int, Timing], list[str]]:
+    """The candidate's profiles, by position in `comparison.networks`, and what was wrong with them."""
+    timings: dict[int, Timing] = {}
+    warnings: list[str] = []
+    for index, network in enumerate(comparison.networks):
+        if network.candidate and network.candidate.profile_path:
+            try:
+                timings[index] = profile_network(network.candidate)
+                warnings += timings[index].warnings
+            except (NndumpError, OSError) as error:
+                warnings.append(str(error))
+    return timings, warnings
 
 
 def check_destinations(result_type: type, files: Iterable[tuple[str, Path]], force: bool) -> None:

@@ -11,7 +11,7 @@ import click
 from nndump.cli.output import force_option
 
 COMPARISON_TABLES = ("tensors", "findings", "layers")
-PROFILE_TABLES = ("layers", "types", "backends")
+PROFILE_TABLES = ("layers", "types", "backends", "kernels", "counters", "changes")
 
 Command = Callable[..., Any]
 

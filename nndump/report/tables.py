@@ -5,9 +5,11 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from nndump.analysis.results import Comparison, LayerRef, Metrics
+from nndump.analysis.timing_results import GroupTime, Spread, Timing
 from nndump.core import NndumpError
 from nndump.core.wording import ranges
 
+_TIME_COLUMNS = ("median", "low", "high", "unit", "share")
 _LAYER_COLUMNS = ("layer_type", "layer_name", "reference_guid", "candidate_guid")
 
 
@@ -24,9 +26,9 @@ class Table:
         return cls(names, tuple(tuple(record.get(name) for name in names) for record in records))
 
 
-def result_table(result: Any, name: str | None = None) -> Table:
+def result_table(result: Comparison | Timing, name: str | None = None) -> Table:
     """The table called `name`, or else the result's main one."""
-    makers = _COMPARISON_TABLES
+    makers = _PROFILE_TABLES if isinstance(result, Timing) else _COMPARISON_TABLES
     if name is not None and name not in makers:
         raise NndumpError(f"this result has no table called {name}; its tables are {', '.join(makers)}.")
     return makers[name or next(iter(makers))](result)
@@ -68,4 +70,43 @@ def _layer_cells(layer: LayerRef | None) -> dict[str, object]:
     return dict(zip(_LAYER_COLUMNS, (layer.type, layer.name, layer.reference_guid, layer.candidate_guid), strict=True))
 
 
+def _layer_times(timing: Timing) -> Table:
+    identity = ("index", "name", "label", "type", "backend", "role", "guid")
+    work = ("warmup", "waiting", "shape", "macs", "ops", "macs_per_second", "macs_per_cycle")
+    counters = dict.fromkeys(f"counter {counter.name}" for row in timing.layers for counter in row.counters)
+    records = (
+        vars(row) | _time_cells(row.time, timing) | {f"counter {each.name}": each.value for each in row.counters}
+        for row in timing.layers
+    )
+    return Table.of((*identity, *_TIME_COLUMNS, *work, *counters), records)
+
+
+def _group_times(timing: Timing, groups: Iterable[GroupTime]) -> Table:
+    records = (vars(group) | _time_cells(group.time, timing) for group in groups)
+    return Table.of(("name", "count", *_TIME_COLUMNS, "macs"), records)
+
+
+def _time_cells(time: Spread | None, timing: Timing) -> dict[str, object]:
+    return {"unit": timing.unit} | (vars(time) if time else {})
+
+
+def _changes(timing: Timing) -> Table:
+    if timing.against is None:
+        raise NndumpError("the table of changes needs a baseline; pass --against OTHER.")
+    records = (vars(change) | {"unit": timing.unit} for change in timing.against.layers)
+    return Table.of(("label", "before", "after", "difference", "unit", "percent", "within_spread"), records)
+
+
+def _counters(timing: Timing) -> Table:
+    return Table.of(("name", "value", "unit"), map(vars, timing.counters))
+
+
+_PROFILE_TABLES: dict[str, Callable[[Any], Table]] = {
+    "layers": _layer_times,
+    "types": lambda timing: _group_times(timing, timing.types),
+    "backends": lambda timing: _group_times(timing, timing.backends),
+    "kernels": lambda timing: _group_times(timing, timing.kernels),
+    "counters": _counters,
+    "changes": _changes,
+}
 _COMPARISON_TABLES: dict[str, Callable[[Any], Table]] = {"tensors": _tensors, "findings": _findings, "layers": _layers}

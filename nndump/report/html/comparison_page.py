@@ -1,0 +1,79 @@
+"""The page of `diff` and `check`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from nndump.analysis.results import Comparison, Finding, Verdict
+from nndump.analysis.timing_results import Timing
+from nndump.report.claims import headline
+from nndump.report.comparison_words import details, layer_name, statement
+from nndump.report.html.network_bench import NetworkBench, by_severity
+from nndump.report.html.parts import Cell, Claim, Listing, Page, Section, Target, filled
+from nndump.report.html.timing_parts import add_times, timing_section
+from nndump.report.html.values import add_details
+from nndump.report.html.views import tensor_figures
+
+_FIGURES = ("Largest error", "Mismatches", "SQNR", "Cosine", "Top k", "Not finite", "Missing")
+
+
+def comparison_page(
+    comparison: Comparison, timings: Mapping[int, Timing], warnings: Sequence[str], *, values: bool
+) -> Page:
+    """`timings` are keyed by position in `comparison.networks`, and `warnings` are added to the comparison's."""
+    networks = [NetworkBench(index, network, values) for index, network in enumerate(comparison.networks)]
+    unreadable = add_details([wanted for network in networks for wanted in network.wanted])
+    findings = [_claim(finding, each, len(networks) > 1) for each in networks for finding in each.network.findings]
+    sections = [_tensors(networks)] if comparison.tensors else []
+    for index, timing in timings.items():
+        each = networks[index]
+        title = f"Profile of {each.name.lower()}" if len(networks) > 1 else "Profile"
+        keys = add_times(each.items, timing, each.network.graph)
+        sections.append(timing_section(timing, f"profile-{index}", title, index, keys))
+    verdicts = [network.verdict for network in comparison.networks]
+    rules = dict.fromkeys(network.rule for network in comparison.networks if network.rule)
+    return Page(
+        comparison.command,
+        filled(("reference", comparison.reference), ("candidate", comparison.candidate)),
+        comparison.verdict,
+        comparison.verdict,
+        headline(comparison),
+        "error",
+        findings,
+        [f"Decided by {rule.rstrip('.')}." for rule in rules],
+        [each.bench() for each in networks] if any(each.items for each in networks) else [],
+        verdicts.index(Verdict.worst(verdicts)) if verdicts else 0,
+        sections,
+        list(dict.fromkeys([*comparison.warnings, *warnings, *unreadable])),
+    )
+
+
+def _claim(finding: Finding, network: NetworkBench, several: bool) -> Claim:
+    words, link = statement(finding), None
+    if finding.layer:
+        split = len(layer_name(finding.layer))
+        link, words = Cell(words[:split], Target(network.index, network.item(finding.layer)["key"])), words[split:]
+    proof = details(replace(finding, candidates=()), network.network, verbose=False)
+    return Claim(
+        link,
+        words,
+        finding.cause,
+        " ".join([*proof, *([f"In {network.name.lower()}."] if several else [])]),
+        [_claim(other, network, several=False) for other in finding.candidates],
+    )
+
+
+def _tensors(networks: Sequence[NetworkBench]) -> Section:
+    tensors = [(each, tensor) for each in networks for tensor in each.network.tensors]
+    rows: list[list[str | Cell]] = [
+        [
+            Cell(tensor.name, each.targets.get(id(tensor))),
+            "" if tensor.network is None or len(networks) < 2 else str(tensor.network),
+            "" if tensor.request is None else str(tensor.request),
+            Cell(tensor.verdict, verdict=tensor.verdict),
+            *(tensor_figures(tensor).get(name, "") for name in _FIGURES),
+            tensor.note,
+        ]
+        for each, tensor in sorted(tensors, key=lambda pair: by_severity(pair[1]))
+    ]
+    columns = ("Tensor", "Network", "Request", "Verdict", *(f">{name}" for name in _FIGURES), "Note")
+    return Section("tensors", "Tensors", "the worst verdict first, in real units", [Listing.of("", columns, rows)])

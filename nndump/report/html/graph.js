@@ -1,0 +1,116 @@
+// The network's drawing, with pan and zoom. Where there is no drawing, the same layers are a list.
+
+const READABLE_ZOOM = 0.95;
+const DRAG_PIXELS = 4;
+
+class LayerList {
+  constructor(host, items, select) {
+    this.host = host;
+    const button = (item) => html("button", { tabindex: -1, click: () => select(item.key) }, item.title);
+    this.nodes = new Map(items.map((item) => [item.key, fill(button(item), { class: "node" }, [])]));
+    this.element = html("div", { class: "list" }, [...this.nodes.values()]);
+    host.replaceChildren(this.element);
+  }
+
+  reveal(key) {
+    const node = this.nodes.get(key);
+    if (node) this.element.scrollTop = node.offsetTop - this.element.clientHeight / 2;
+  }
+
+  press() {
+    return false;
+  }
+}
+
+class Drawing {
+  constructor(host, template, items, select) {
+    this.host = host;
+    this.element = template.content.querySelector("svg").cloneNode(true);
+    this.layer = svg("g", {}, [...this.element.children]);
+    this.element.append(this.layer);
+    for (const name of ["width", "height", "viewBox"]) this.element.removeAttribute(name);
+    host.replaceChildren(this.element);
+    const drawn = new Map($$(".node", this.element).map((node) => [node.id, node]));
+    this.nodes = new Map(items.filter((item) => drawn.has(item.key)).map((item) => [item.key, drawn.get(item.key)]));
+    this.view = { x: 0, y: 0, zoom: READABLE_ZOOM };
+    this.listen(select);
+    this.move();
+    this.reveal(this.nodes.keys().next().value);
+  }
+
+  listen(select) {
+    const { element } = this;
+    let drag = null;
+    element.onpointerdown = (event) => {
+      drag = { x: event.clientX, y: event.clientY, node: event.target.closest(".node"), moved: false };
+      element.setPointerCapture(event.pointerId);
+    };
+    element.onpointermove = (event) => {
+      if (!drag) return;
+      const [dx, dy] = [event.clientX - drag.x, event.clientY - drag.y];
+      if (!drag.moved && Math.hypot(dx, dy) < DRAG_PIXELS) return;
+      drag = { x: event.clientX, y: event.clientY, moved: true };
+      this.move(dx, dy);
+    };
+    element.onpointerup = () => {
+      if (this.nodes.has(drag?.node?.id)) select(drag.node.id, { reveal: false });
+      drag = null;
+    };
+    element.onpointercancel = () => (drag = null);
+    element.onwheel = (event) => {
+      // Until the graph has the focus, the plain wheel is left to scroll the page.
+      const zooming = event.ctrlKey || event.metaKey;
+      if (!zooming && document.activeElement !== this.host) return;
+      event.preventDefault();
+      const box = element.getBoundingClientRect();
+      if (zooming) this.zoom(2 ** (-clamp(event.deltaY, -40, 40) / 120), event.clientX - box.x, event.clientY - box.y);
+      else this.move(-event.deltaX, -event.deltaY);
+    };
+  }
+
+  move(dx = 0, dy = 0) {
+    const { view } = this;
+    view.x += dx;
+    view.y += dy;
+    this.layer.setAttribute("transform", `translate(${view.x} ${view.y}) scale(${view.zoom})`);
+  }
+
+  zoom(factor, x = this.host.clientWidth / 2, y = this.host.clientHeight / 2) {
+    const { view } = this;
+    const change = clamp(view.zoom * factor, 0.002, 4) / view.zoom;
+    view.zoom *= change;
+    this.move((view.x - x) * (change - 1), (view.y - y) * (change - 1));
+  }
+
+  centre(element) {
+    const [box, frame] = [element, this.host].map((each) => each.getBoundingClientRect());
+    this.move(frame.x - box.x + (frame.width - box.width) / 2, frame.y - box.y + (frame.height - box.height) / 2);
+  }
+
+  fit() {
+    const [box, frame] = [this.layer, this.host].map((each) => each.getBoundingClientRect());
+    this.zoom(Math.min(1 / this.view.zoom, (0.94 * frame.width) / box.width, (0.94 * frame.height) / box.height));
+    this.centre(this.layer);
+  }
+
+  reveal(key) {
+    if (!this.nodes.has(key)) return;
+    if (this.view.zoom < READABLE_ZOOM / 2) this.zoom(READABLE_ZOOM / this.view.zoom);
+    this.centre(this.nodes.get(key));
+    // Near either end of the network, centring alone would leave half the frame empty.
+    const [box, frame] = [this.layer, this.host].map((each) => each.getBoundingClientRect());
+    const [above, below] = [box.top - frame.top - 16, frame.bottom - box.bottom - 16];
+    this.move(0, above + below > 0 ? (below - above) / 2 : Math.max(below, 0) - Math.max(above, 0));
+  }
+
+  /** Act on a key, and say whether it was one of the drawing's. */
+  press(key, shifted = false) {
+    const pan = shifted && { ArrowLeft: [80, 0], ArrowRight: [-80, 0], ArrowUp: [0, 80], ArrowDown: [0, -80] }[key];
+    const factor = { "+": 1.3, "=": 1.3, "-": 1 / 1.3 }[key];
+    if (pan) this.move(...pan);
+    else if (factor) this.zoom(factor);
+    else if (key === "0") this.fit();
+    else return false;
+    return true;
+  }
+}

@@ -1,0 +1,128 @@
+// Everything about the selected layer or tensor.
+
+const bytes = (base64) => Uint8Array.from(atob(base64), (char) => char.charCodeAt(0));
+const MISSING_RGB = [140, 146, 156];
+const NOT_FINITE_RGB = [255, 61, 216];
+
+/** How many tiles across bring a mosaic nearest to a frame of 3 by 2. */
+function tilesAcross([tiles, rows, columns]) {
+  const cell = (across) => Math.min(3 / (across * columns), 2 / (Math.ceil(tiles / across) * rows));
+  return Array.from({ length: tiles }, (_, index) => index + 1).reduce((a, b) => (cell(b) >= cell(a) ? b : a));
+}
+
+function heatmap(title, map, scaleName, detail) {
+  const [tiles, rows, columns] = detail.shape;
+  const [levels, color, across] = [bytes(map.levels), scale(scaleName), tilesAcross(detail.shape)];
+  const marks = { [DATA.levels]: [MISSING_RGB, "missing"], [DATA.levels + 1]: [NOT_FINITE_RGB, "NaN or infinite"] };
+  const share = (level) => level / (DATA.levels - 1);
+  const tile = (index) => {
+    const canvas = html("canvas", { width: columns, height: rows });
+    const image = new ImageData(columns, rows);
+    const own = levels.subarray(index * rows * columns).subarray(0, detail.cells);
+    own.forEach((level, at) => image.data.set([...(marks[level]?.[0] ?? color(share(level))), 255], at * 4));
+    canvas.getContext("2d").putImageData(image, 0, 0);
+    canvas.style.aspectRatio = clamp(columns / rows, 0.75, 8);
+    canvas.onpointermove = ({ offsetX, offsetY }) => {
+      const [row, column] = [(offsetY / canvas.clientHeight) * rows, (offsetX / canvas.clientWidth) * columns];
+      const level = own[Math.floor(row) * columns + Math.floor(column)];
+      const value = map.low + share(level) * (map.high - map.low);
+      canvas.title = level == null ? "" : (marks[level]?.[1] ?? `about ${figure(value, 2)}`);
+    };
+    const channel = detail.channels[index];
+    return html("div", {}, canvas, channel != null && html("span", {}, String(channel)));
+  };
+  const mosaic = html("div", { class: "mosaic", role: "img", "aria-label": `${title} heatmap` });
+  mosaic.style.gridTemplateColumns = `repeat(${across}, 1fr)`;
+  mosaic.append(...Array.from({ length: tiles }, (_, index) => tile(index)));
+  return html("figure", {}, html("h4", {}, title), mosaic, ramp(scaleName, figure(map.low), figure(map.high)));
+}
+
+/** `heights` run from 0 to 1. */
+function bars(title, heights, tips, marked, ends, caption) {
+  const bar = (height, index) =>
+    html("i", { class: marked(index) ? "marked" : null, title: tips(index), style: `height: ${height * 100}%` });
+  return html(
+    "figure",
+    {},
+    html("h4", {}, title),
+    html("div", { class: "bars", role: "img", "aria-label": `${title}. ${caption}` }, heights.map(bar)),
+    html("div", { class: "ends" }, ends.map((end) => html("span", {}, end))),
+    note(caption),
+  );
+}
+
+function channelChart({ rms, group, channels, worst, caption }) {
+  const values = rms.map(Number);
+  const most = Math.max(0, ...values.filter(Number.isFinite)) || 1;
+  const span = (at) => (group > 1 ? `channels ${at * group}-${Math.min(channels, (at + 1) * group) - 1}` : `channel ${at}`);
+  const tips = (at) => `${span(at)}: ${rms[at] == null ? "missing" : figure(values[at])}`;
+  const heights = values.map((value) => Math.min(1, value / most));
+  const ends = channels > 1 ? ["0", String(channels - 1)] : [];
+  return bars("Error per channel", heights, tips, (at) => at === Math.floor(worst / group), ends, caption);
+}
+
+function histogram({ counts, limit, caption }) {
+  const most = Math.log1p(Math.max(...counts)) || 1;
+  const edge = (at) => figure(limit * ((2 * at) / counts.length - 1));
+  const tips = (at) => `${counts[at].toLocaleString("en")} from ${edge(at)} to ${edge(at + 1)}`;
+  const heights = counts.map((number) => Math.log1p(number) / most);
+  const ends = limit ? [edge(0), "0", edge(counts.length)] : ["0"];
+  return bars("Histogram of errors", heights, tips, () => false, ends, caption);
+}
+
+function worstElements(rows) {
+  const row = (tag, cells) => html("tr", {}, cells.map((cell, at) => html(tag, { class: at ? "right" : null }, cell)));
+  const head = row("th", ["Index", "Reference", "Candidate", "Error"]);
+  const table = html("table", { class: "tight" }, head, rows.map((cells) => row("td", cells)));
+  return html("figure", { class: "worst" }, html("h4", {}, "Worst elements"), rows.length ? table : note("None differs."));
+}
+
+function detailView(detail) {
+  const marked = (level) => [detail.reference, detail.candidate].some((map) => bytes(map.levels).includes(level));
+  return [
+    html(
+      "div",
+      { class: "thirds" },
+      heatmap("Reference", detail.reference, "value", detail),
+      heatmap("Candidate", detail.candidate, "value", detail),
+      heatmap("Error", detail.error, "signed", detail),
+    ),
+    html(
+      "p",
+      { class: "note caption" },
+      detail.caption,
+      marked(DATA.levels) && swatch("", "missing", css(MISSING_RGB)),
+      marked(DATA.levels + 1) && swatch("", "NaN or infinite", css(NOT_FINITE_RGB)),
+    ),
+    html("div", { class: "thirds" }, channelChart(detail.bars), histogram(detail.histogram), worstElements(detail.worst)),
+  ];
+}
+
+function factList(rows, kind) {
+  return html("dl", { class: kind }, rows.map(([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value))));
+}
+
+function panelFor(item, viewIndex, showView) {
+  const views = item.views ?? [];
+  const view = views[viewIndex];
+  const options = views.map((each, at) => html("option", { selected: at === viewIndex ? "" : null }, each.label));
+  const chooser = { id: "view", "aria-label": "Values shown", change: (event) => showView(event.target.selectedIndex) };
+  const figures = [...(view?.figures ?? []), ...(item.figures ?? [])];
+  return [
+    html(
+      "header",
+      {},
+      html("h3", {}, item.title),
+      item.state === "origin" ? html("span", { class: "pill different" }, "origin") : view && pill(view.verdict),
+      views.length > 1 ? html("select", chooser, options) : view && html("span", { class: "aside" }, view.label),
+    ),
+    figures.length > 0 && factList(figures, "figures"),
+    [item.note, ...(view?.notes ?? [])].filter(Boolean).map(note),
+    view?.detail && detailView(view.detail),
+    html(
+      "div",
+      { class: "groups" },
+      (item.groups ?? []).map(([title, rows]) => html("div", {}, html("h4", {}, title), factList(rows, "facts"))),
+    ),
+  ];
+}

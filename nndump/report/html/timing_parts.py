@@ -1,0 +1,176 @@
+"""A profile's figures: on the layers, as tables, and as a page of its own."""
+
+from collections.abc import Iterator, Sequence
+
+from nndump.analysis.placing import timed_layer
+from nndump.analysis.timing_results import Change, GroupTime, LayerTime, Spread, Timing
+from nndump.core import Graph
+from nndump.core.wording import count
+from nndump.report.html.layers import drawing, layer_items, layer_key
+from nndump.report.html.parts import (
+    Bench,
+    Cell,
+    Item,
+    Listing,
+    Page,
+    Section,
+    Target,
+    filled,
+    for_script,
+)
+from nndump.report.profile_figures import amount, duration, percent
+from nndump.report.terminal import printable
+
+
+def add_times(items: dict[str, Item], timing: Timing, graph: Graph | None) -> dict[int, str]:
+    """Put each row's time on its layer. Returns the key of each row that has one, by the row's index."""
+    keys = {}
+    for row in timing.layers:
+        layer = timed_layer(timing, row, graph)
+        if layer and layer_key(layer.id) in items and "share" not in items[layer_key(layer.id)]:
+            keys[row.index] = layer_key(layer.id)
+            items[keys[row.index]] |= {
+                "share": for_script(row.share),
+                "figures": filled(("Time", _time(row.time, timing) + f" ({percent(row.share)})" * bool(row.share))),
+            }
+    return keys
+
+
+def timing_section(timing: Timing, name: str, title: str, network: int, keys: dict[int, str]) -> Section:
+    rows = [
+        [
+            Cell(row.label, Target(network, keys[row.index]) if row.index in keys else None),
+            row.backend,
+            _time(row.time, timing),
+            _range(row.time, timing),
+            _bar(row.share),
+            amount(row.macs or None),
+        ]
+        for row in timing.ranked
+    ]
+    groups = {
+        "type": timing.types,
+        "backend": timing.backends,
+        "kernel": timing.kernels,
+    }
+    listings = [
+        Listing.of("By layer", ("Layer", "Backend", ">Median", ">Range", ">Share", ">MACs"), rows),
+        *(_groups(f"By {noun}", noun.title(), group, timing) for noun, group in groups.items()),
+        _groups("Around compute", "Kind", timing.overhead, timing),
+        Listing.of(
+            "Counters", ("Counter", ">Median"), [[each.name, f"{each.value:,.12g}"] for each in timing.counters]
+        ),
+    ]
+    return Section(name, title, _total(timing), [listing for listing in listings if listing.rows])
+
+
+def _groups(title: str, noun: str, groups: Sequence[GroupTime], timing: Timing) -> Listing:
+    rows: list[list[str | Cell]] = [
+        [group.name or "not known", f"{group.count:,}", _time(group.time, timing), _bar(group.share)]
+        for group in groups
+    ]
+    return Listing.of(title, (noun, ">Count", ">Median", ">Share"), rows)
+
+
+def _bar(share: float | None) -> str | Cell:
+    return "" if share is None else Cell(percent(share), share=share)
+
+
+def _time(time: Spread | None, timing: Timing) -> str:
+    return duration(time.median, timing.unit) if time else "not measured"
+
+
+def _range(time: Spread | None, timing: Timing) -> str:
+    varies = time and time.low != time.high
+    return f"{duration(time.low, timing.unit)} to {duration(time.high, timing.unit)}" if time and varies else ""
+
+
+def _total(timing: Timing) -> str:
+    if timing.total is None:
+        return "No time was measured"
+    basis = f", the median of {count(timing.runs, 'run')}" if timing.runs > 1 else ""
+    return f"{_time(timing.total, timing)} {'before the log ends' if timing.incomplete else 'per inference'}{basis}"
+
+
+def profile_page(timing: Timing) -> Page:
+    items = layer_items(timing.graph)
+    keys = add_times(items, timing, timing.graph)
+    for row in timing.layers:
+        key = keys.setdefault(row.index, f"row-{row.index}")
+        blank = {"key": key, "title": printable(row.label), "backend": row.backend, "share": for_script(row.share)}
+        items.setdefault(key, blank)["figures"] = _figures(row, timing)
+    points = [
+        {
+            "key": keys[row.index],
+            "share": for_script(row.share),
+            "compute": row.role == "compute",
+            "tick": f"{row.index}" if row.guid is None else f"#{row.guid}",
+        }
+        for row in timing.layers
+        if row.share is not None
+    ]
+    benches = []
+    if timing.layers:
+        focus = keys[timing.ranked[0].index]
+        benches = [Bench("", list(items.values()), focus, points, *drawing(timing.graph, focus))]
+    against = timing.against
+    failed, incomplete = bool(against and against.failed), timing.incomplete or bool(against and against.incomplete)
+    return Page(
+        "profile",
+        filled(("profile", timing.profile.path), ("baseline", against and against.baseline.path)),
+        "slower" if failed else "incomplete" if incomplete else "profile",
+        "different" if failed else "incomplete" if incomplete else "neutral",
+        f"{_total(timing)}.",
+        "time",
+        remarks=list(_remarks(timing)),
+        benches=benches,
+        sections=[*_changes(timing), timing_section(timing, "profile", "Profile", 0, keys)],
+        warnings=timing.warnings,
+    )
+
+
+def _figures(row: LayerTime, timing: Timing) -> list[tuple[str, str]]:
+    return filled(
+        ("Time", _time(row.time, timing)),
+        ("Share", percent(row.share)),
+        ("Range", _range(row.time, timing)),
+        ("Warm-up", None if row.warmup is None else duration(row.warmup, timing.unit)),
+        ("Waiting for the GPU", duration(row.waiting, timing.unit) if row.waiting else None),
+        ("MACs", f"{row.macs:,}" if row.macs else None),
+        ("MACs a second", amount(row.macs_per_second or None)),
+        ("MACs a cycle", amount(row.macs_per_cycle or None)),
+        *((counter.name, f"{counter.value:,.12g}") for counter in row.counters),
+    )
+
+
+def _remarks(timing: Timing) -> Iterator[str]:
+    if timing.against:
+        total, limit = timing.against.total, timing.against.fail_over
+        allowed = "" if limit is None else f"; the limit is {limit:g}%"
+        yield f"Against the baseline the total changed by {_change(total, timing)}{allowed}."
+    if timing.layers and (slowest := timing.ranked[0]).share:
+        yield f"The slowest layer is {slowest.label}, with {percent(slowest.share)} of the time."
+    if timing.warmup is not None:
+        yield f"The warm-up took {duration(timing.warmup, timing.unit)}, and is set apart."
+    if timing.waiting:
+        yield f"Waiting for the GPU took {duration(timing.waiting, timing.unit)}, which is not counted twice."
+
+
+def _change(change: Change, timing: Timing) -> str:
+    time = ("-" if change.difference < 0 else "+") + duration(abs(change.difference), timing.unit)
+    return time if change.percent is None else f"{time} ({change.percent:+.1f}%)"
+
+
+def _changes(timing: Timing) -> Iterator[Section]:
+    if timing.against:
+        rows = [
+            [
+                change.label,
+                *("absent" if side is None else duration(side, timing.unit) for side in (change.before, change.after)),
+                _change(change, timing),
+                "within the runs' spread" if change.within_spread else "",
+            ]
+            for change in (timing.against.total, *timing.against.layers)
+        ]
+        listing = Listing.of("", ("Layer", ">Baseline", ">Now", ">Change", "Note"), rows)
+        yield Section("changes", "Changes", "against the baseline, the greatest slowdown first", [listing])
