@@ -111,8 +111,9 @@ def _unexplained(trials: Sequence[Trial], port: Port, outcome: Outcome) -> Findi
     if evidence := describe_non_finite(first.baseline.values[port], first.observed[port].values):
         return Finding(Cause.NON_FINITE, evidence)
     tried = f", and none of {count(outcome.tried, 'known mistake')} reproduces it" if outcome.tried > 1 else ""
-    if first.segment.sole_layer:
-        return _sized(Finding(Cause.KERNEL, f"its output does not follow from its inputs{tried}"), trials, port)
+    if sole := first.segment.sole_layer:
+        output = "its output" if port.layer == sole.id else "its output, with the layers that are fused to it,"
+        return _sized(Finding(Cause.KERNEL, f"{output} does not follow from its inputs{tried}"), trials, port)
     return _sized(Finding(Cause.UNKNOWN, f"the output does not follow from the network{tried}"), trials, port)
 
 

@@ -1,7 +1,7 @@
 """Reads one request, and sets up the trials that its tensors allow."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -82,7 +82,10 @@ class Observation:
     def layer_trial(self, segment: Segment) -> Trial:
         known = self.inputs | self.logged
         given = {port: known[port] for port in segment.sources if port in known}
-        return Trial(segment, self.request.number, given, {p: known[p] for p in segment.targets}, self.leeway)
+        observed = {port: known[port] for port in segment.targets}
+        in_half = any(reading.half and not self.graph[port.layer].half for port, reading in observed.items())
+        leeway = replace(self.leeway, half=True) if in_half else self.leeway
+        return Trial(segment, self.request.number, given, observed, leeway)
 
     def layer_segments(self) -> list[Segment]:
         return cut(self.graph, self.inputs.keys() | self.logged.keys(), self.logged)

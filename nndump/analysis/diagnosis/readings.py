@@ -13,6 +13,7 @@ class Reading:
     values: FloatArray
     digits: int | None = None  # Significant digits that the file kept, if that lost any.
     missing: npt.NDArray[np.bool_] | None = None
+    half: bool = False  # The run that logged it held it in float16, though the network says float32.
 
     def prints_as(self, expected: FloatArray, error: FloatArray) -> bool:
         """Whether an error is no more than the file's own rounding."""
@@ -33,7 +34,9 @@ def read(stored: StoredTensor, info: TensorInfo) -> Reading:
         tensor = _quantized(tensor, info, stored)
     # A value that is printed with six digits may look like an integer, and then nothing says that digits were lost.
     digits = tensor.digits or (6 if tensor.inferred and info.dtype is DataType.FLOAT32 else None)
-    return Reading(tensor.real.reshape(shape), digits, None if tensor.complete else tensor.missing.reshape(shape))
+    missing = None if tensor.complete else tensor.missing.reshape(shape)
+    half = (tensor.dtype, info.dtype) == (DataType.FLOAT16, DataType.FLOAT32)
+    return Reading(tensor.real.reshape(shape), digits, missing, half)
 
 
 def _quantized(tensor: Tensor, info: TensorInfo, stored: StoredTensor) -> Tensor:

@@ -37,9 +37,11 @@ class Segment:
         """The layer that must be at fault if the segment is: the only one, or the main one of a fused group."""
         working = [layer for layer in self.layers if layer.type != "Constant"] or list(self.layers)
         guids = {layer.guid for layer in working}
-        if len(working) != 1 and (len(guids) != 1 or None in guids):
+        # To NNAPI, and to a log from a runtime that fuses them, a layer and its activation are one operation.
+        one_operation = len(working) == 1 or (len(working) == 2 and working[1].type == "Activation")
+        if not one_operation and (len(guids) != 1 or None in guids):
             return None
-        return next((layer for layer in working if not moves_only(layer)), working[-1])
+        return next((layer for layer in working if not moves_only(layer)), working[0])
 
 
 def stored_info(graph: Graph, port: Port) -> TensorInfo:

@@ -1,0 +1,27 @@
+"""`nndump check`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from nndump.cli.comparing import Reporting, comparing_options
+
+_PATH = click.Path(path_type=Path)
+
+
+@click.command("check", short_help="Judge one dump directory against a replay on this machine.")
+@click.argument("directory", type=_PATH)
+@click.option("--model", type=_PATH, metavar="FILE", help="The .tflite that the application ran.")
+@click.option("--layers", type=_PATH, help="Layer values kept elsewhere: a Debug log or a -F folder.")
+@comparing_options
+def command(directory: Path, reporting: Reporting, **options: Any) -> None:
+    """Say whether the outputs in DIRECTORY follow from its network and inputs, and if not, at which layer and why.
+
+    With --model, also say where the driver's conversion changed the model. It stands in for a missing .armnn too.
+
+    Exit status: 0 same or noise, 1 different, 2 incomplete or an error.
+    """
+    from nndump.api.checking import check
+
+    reporting.run(lambda progress: check(directory, progress=progress, **options))

@@ -1,0 +1,112 @@
+"""`diff` where there are networks to replay."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import nndump
+from tests.diagnosis.device import blamed, damaged, operator, record, small_network
+from tests.paths import SAMPLES
+from tests.tflite_builder import Builder
+
+
+def guids(result):
+    return [(f.cause.value, f.layer and f.layer.candidate_guid) for f in result.findings]
+
+
+def copy_without(name, tmp_path, *patterns):
+    return shutil.copytree(SAMPLES / name, tmp_path / name, ignore=shutil.ignore_patterns(*patterns))
+
+
+def test_quantization_is_noise_and_replay_decides():
+    result = nndump.diff(SAMPLES / "float", SAMPLES / "int8")
+    assert (result.verdict, result.networks[0].rule, result.findings) == ("noise", "replay", ())
+
+
+def test_an_explicit_tolerance_decides_by_itself():
+    strict = nndump.diff(SAMPLES / "float", SAMPLES / "int8", tolerance="cts")
+    assert strict.verdict == "different"
+    assert any("rounding explains" in warning for warning in strict.warnings)
+    loose = nndump.diff(SAMPLES / "float", SAMPLES / "int8_bad_scales", atol=0.5)
+    assert (loose.verdict, loose.findings) == ("noise", ())
+
+
+def test_a_fault_under_quantization_noise_is_one_finding():
+    result = nndump.diff(SAMPLES / "float", SAMPLES / "int8_bad_scales")
+    assert guids(result) == [("quantization", 29)]
+    assert result.findings[0].inherited == 17
+    assert result.findings[0].error_after < result.findings[0].error_before / 3
+
+
+def test_a_fault_in_the_reference_is_said_to_be_there():
+    result = nndump.diff(SAMPLES / "bad_kernel", SAMPLES / "int8")
+    assert guids(result) == [("weight_layout", 38)]
+    assert result.findings[0].evidence.startswith("in the reference")
+
+
+def test_a_fault_that_both_sides_share_is_no_difference():
+    result = nndump.diff(SAMPLES / "bad_kernel", SAMPLES / "bad_kernel")
+    assert (result.verdict, result.findings) == ("same", ())
+    assert any("both sides" in warning for warning in result.warnings)
+
+
+def test_a_candidate_with_no_model_is_judged_by_the_references(tmp_path):
+    candidate = copy_without("bad_kernel", tmp_path, "*.armnn", "*.log")
+    assert guids(nndump.diff(SAMPLES / "int8", candidate)) == [("weight_layout", 38)]
+
+
+def test_layer_values_locate_a_fault_with_no_model_on_either_side(tmp_path):
+    sides = [copy_without(name, tmp_path, "*.armnn") for name in ("int8", "bad_kernel")]
+    assert guids(nndump.diff(*sides)) == [("unknown", 38)]
+
+
+@pytest.mark.parametrize(("name", "verdict"), [("int8", "noise"), ("bad_kernel", "different")])
+def test_float_npy_files_as_the_reference_of_a_quantized_run(tmp_path, name, verdict):
+    folder = tmp_path / "golden"
+    folder.mkdir()
+    for role in ("Input", "Output"):
+        np.save(folder / f"{role.lower()}0.npy", nndump.load(SAMPLES / "float" / f"0_3.dump_{role}0.dump"))
+    candidate = copy_without(name, tmp_path, "0_1.*", "0_2.*", "*.log")
+    assert nndump.diff(folder, candidate).verdict == verdict
+
+
+def test_a_change_with_no_effect_is_a_warning(tmp_path):
+    net = Builder()
+    dead = net.op("MUL", net.conv(x := net.input(1, 6, 6, 3), 4), np.zeros(4))
+    output = net.add(net.conv(x, 4), dead)
+    model = net.save(tmp_path / "model.tflite", output)
+    with damaged(operator(net, "CONV_2D"), bias=np.zeros_like):
+        changed = net.save(tmp_path / "changed.tflite", output)
+    candidate = record(tmp_path / "b", net, changed, edit=lambda results: [results[-1][0] * np.float32(1 + 3e-6)])
+    result = nndump.diff(record(tmp_path / "a", net, model), candidate)
+    assert (result.verdict, result.findings) == ("noise", ())
+    assert any("no effect" in warning for warning in result.warnings)
+
+
+def test_a_range_that_cannot_hold_the_values_is_a_fault_of_quantization(tmp_path):
+    net, output = small_network()
+    reference = record(tmp_path / "float", net, net.save(tmp_path / "float.tflite", output))
+    narrow = operator(net, "SUB").outputs[0]
+    narrow.fixed = (-0.2, 0.2)
+    candidate = record(
+        tmp_path / "int8", net, net.save(tmp_path / "int8.tflite", output, precision="int8"), precision="int8"
+    )
+    assert blamed(nndump.diff(reference, candidate)) == [("quantization", narrow.name)]
+
+
+def test_float16_overflow_is_traced_to_its_layer(tmp_path):
+    net = Builder()
+    x = net.input(1, 8, low=100, high=400)
+    squares = net.op("MUL", x, x)
+    model = net.save(tmp_path / "model.tflite", net.op("DIV", squares, net.op("ADD", squares, squares)))
+    (values,) = net.inputs()
+    with np.errstate(all="ignore"):
+        half = values.astype(np.float16) ** 2
+        outputs = (half / (half + half)).astype(np.float32)
+    recorder = nndump.Recorder(tmp_path / "run")
+    recorder.dump(recorder.rename(recorder.export(nndump.load_graph(model))), [values], [outputs])
+    result = nndump.check(tmp_path / "run")
+    assert result.verdict == "different"
+    assert result.findings[0].cause == "non_finite"
+    assert result.findings[0].layer.name == squares.name
