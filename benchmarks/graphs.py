@@ -5,6 +5,7 @@ python benchmarks/graphs.py [FILE.dot]
 
 import sys
 import tempfile
+import time
 import timeit
 import warnings
 from collections.abc import Callable
@@ -35,13 +36,13 @@ def residual_network(blocks: int) -> Graph:
 
 
 def best(work: Callable[[], object], repeat: int = 7) -> float:
-    """Seconds, with the reader's caches as empty as they are for the first file."""
+    """Processor seconds, with the reader's caches as empty as they are for the first file."""
 
     def forget() -> None:
         labels._described.cache_clear()
         scanning.shape_info.cache_clear()
 
-    return min(timeit.repeat(work, forget, number=1, repeat=repeat))
+    return min(timeit.repeat(work, forget, time.process_time, number=1, repeat=repeat))
 
 
 def stages(folder: Path, blocks: int) -> dict[str, float]:

@@ -194,7 +194,7 @@ def test_damaged_files_raise_only_nndump_errors(tmp_path):
     assert 15 < refused < 150
     for size in (*range(12), *range(12, len(whole) - 8, 97)):
         path.write_bytes(whole[:size])
-        with pytest.raises(FormatError, match="damaged.armnn"):
+        with pytest.raises(FormatError, match=r"damaged\.armnn"):
             read_armnn(path)
 
 

@@ -28,7 +28,11 @@ Statements = tuple[dict[int, Label], list[Edge]]
 
 def scan_armnn(path: Path, text: str) -> Statements | None:
     """None if Arm NN did not write this text."""
-    texts = [(line.number, line.text.lstrip()) for line in log_lines(text)]
+    # Looking for log prefixes would double the time, and the driver's own file has none.
+    numbered = (
+        enumerate(text.split("\n"), 1) if text.startswith(_OPENING[0]) else (line[:2] for line in log_lines(text))
+    )
+    texts = [(number, stripped) for number, line in numbered if (stripped := line.strip())]
     openings = (index for index, pair in enumerate(pairwise(line for _, line in texts)) if pair == _OPENING)
     if (start := next(openings, None)) is None:
         return None
