@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -100,7 +100,10 @@ def race_save(folder: Path, values: Array, repeat: int) -> bool:
 def chain_of_layers(path: Path) -> Path:
     info = (TensorInfo((1, 12, 12, 8)),)
     convolution = {"padding": (1, 1, 1, 1), "stride": (1, 1), "dilation": (1, 1), "layout": "NHWC"}
-    kinds = [("Convolution2d", convolution), ("Activation", {"function": "ReLu", "a": 0.0, "b": 0.0})]
+    kinds: list[tuple[str, Mapping[str, object]]] = [
+        ("Convolution2d", convolution),
+        ("Activation", {"function": "ReLu", "a": 0.0, "b": 0.0}),
+    ]
     layers = [Layer(0, "Input", outputs=info, guid=0, backend="CpuRef")]
     for index in range(1, LAYERS - 1):
         kind, params = kinds[index % 2]
@@ -112,7 +115,7 @@ def chain_of_layers(path: Path) -> Path:
 
 
 def race_dot(path: Path, repeat: int) -> bool:
-    rivals = [Rival("pydot", lambda: pydot.graph_from_dot_file(path), 100), Rival("plain read", path.read_bytes)]
+    rivals = [Rival("pydot", lambda: pydot.graph_from_dot_file(str(path)), 100), Rival("plain read", path.read_bytes)]
     return race(f"read a DOT of {len(read_dot(path))} layers", lambda: read_dot(path), rivals, repeat)
 
 

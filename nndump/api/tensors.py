@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
-from nndump.core import DataType, NndumpError, NndumpWarning, Quantization, StoredTensor, Tensor, TensorInfo
-from nndump.formats.tensor_files import stored_tensor, tensor_format
+from nndump.capture.directory import dump_in_context
+from nndump.core import DataType, NndumpError, NndumpWarning, Quantization, Tensor, TensorInfo
+from nndump.formats.tensor_files import stored_tensor
 
 
 def load(
@@ -28,8 +29,9 @@ def load(
     Missing elements and inferred types raise an `NndumpWarning`.
     """
     given = described(info, dtype, scale, zero_point, shape)
-    tensor = open_tensor(Path(path), given).load()
-    for note in notes_on(Path(path), tensor, given):
+    stored, doubts = dump_in_context(Path(path), given) if Path(path).is_file() else (None, [])
+    tensor = (stored or stored_tensor(Path(path), given)).load()
+    for note in [doubt.message for doubt in doubts] + notes_on(Path(path), tensor, given):
         warnings.warn(note, NndumpWarning, stacklevel=2)
     return tensor
 
@@ -40,21 +42,16 @@ def save(
     """Write one tensor in the format that `to` or the suffix names. An incomplete one gets its mask beside it."""
     from nndump.api.converters import find_converter  # Slow to import, and `load` has no use for it.
 
-    tensor = array if isinstance(array, Tensor) else Tensor(_native(np.asarray(array)))
+    tensor = array if isinstance(array, Tensor) else Tensor(array)
     find_converter(Tensor, Path(path), to).write(tensor, Path(path), force)
     if not tensor.complete:
         warnings.warn(f"{path}: some values are missing; a mask marks them.", NndumpWarning, stacklevel=2)
 
 
-def open_tensor(path: Path, given: TensorInfo | None = None) -> StoredTensor:
-    """The tensor in a file, unread. A dump is typed by its network if that is beside it, and else by `given`."""
-    return stored_tensor(path, (_network_info(path) if tensor_format(path) == "dump" else None) or given)
-
-
-def notes_on(path: Path, tensor: Tensor, given: TensorInfo | None = None) -> list[str]:
+def notes_on(path: Path, tensor: Tensor, given: TensorInfo | None = None, *, inference: bool = True) -> list[str]:
     """What the user must know of a tensor that was read: losses, guesses, and arguments that were overruled."""
     notes = list(tensor.warnings)
-    if tensor.inferred:
+    if tensor.inferred and inference:
         notes.append(f"{path}: states no type, so {tensor.dtype} was inferred; pass --dtype to set it.")
     if given and _overruled(given, tensor.info):
         notes.append(f"{path}: is read as {tensor.info}; the file and its network overrule what was given.")
@@ -101,14 +98,9 @@ def _quantization(dtype: DataType | None, scale: float | None, zero_point: int |
 
 
 def _overruled(given: TensorInfo, actual: TensorInfo) -> bool:
-    parts = [(given.known_shape, actual.shape), (given.dtype, actual.dtype)]
-    parts_text = [(given.quantization and str(given.quantization), str(actual.quantization))]
-    return any(asked is not None and asked != used for asked, used in [*parts, *parts_text])
-
-
-def _native(array: npt.NDArray[np.generic]) -> npt.NDArray[np.generic]:
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
-
-
-def _network_info(path: Path) -> TensorInfo | None:
-    return None
+    parts = [
+        (given.known_shape, actual.shape),
+        (given.dtype and given.dtype.numpy.name, actual.dtype and actual.dtype.numpy.name),
+        (given.quantization and str(given.quantization), str(actual.quantization)),  # To the digits that `ls` prints.
+    ]
+    return any(asked is not None and asked != used for asked, used in parts)

@@ -61,7 +61,9 @@ def read_record(record: Record, info: TensorInfo | None = None) -> Tensor:
     """The record's stored values, with the type and quantization in `info`, or else an inferred type."""
     path, size = record.path, math.prod(record.shape)
     with path.open("rb") as file:
-        values = Text(path, file, record.start, record.stop).values(info and info.dtype, size, printed_as_float=True)
+        values = Text(path, file, record.start, record.stop).values(
+            info.dtype if info else None, size, printed_as_float=True
+        )
     position = f"byte {record.start}"
     layer = f'layer "{record.name}"' if record.guid is None else f"layer #{record.guid}"
     if values.found > size or (values.found < size and not record.cut):

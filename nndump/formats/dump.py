@@ -32,10 +32,11 @@ def read_dump(path: Path, info: TensorInfo | None = None) -> Tensor:
         header = parse_header(path, file.read(HEAD_BYTES))
         source = _without_comments(file) if header.legacy else file
         expected = math.prod(_planar_shape(header.shape) if header.legacy else header.shape)
-        values = Text(path, source, header.length, source.seek(0, os.SEEK_END)).values(info and info.dtype, expected)
+        text = Text(path, source, header.length, source.seek(0, os.SEEK_END))
+        values = text.values(info.dtype if info else None, expected)
         warnings = _check_count(path, file, header, values.found, expected)
     placed = _from_planes(path, values, header.shape) if header.legacy else padded(path, values, header.shape)
-    if header.legacy and (lost := _lost_by_legacy_writer(header.shape)):
+    if header.legacy and (lost := lost_by_legacy_writer(header.shape)):
         warnings.append(
             f"{path}: {lost:,} of {math.prod(header.shape):,} values were never written; "
             "drivers before 21.05 lose all but the start of a batched or 5-D tensor."
@@ -48,7 +49,7 @@ def write_dump(file: BinaryIO, tensor: Tensor, legacy: bool = False) -> None:
     shape = tensor.shape or (1,)
     if not tensor.complete:
         raise NndumpError("a dump cannot mark missing elements, and this tensor has some.")
-    if legacy and _lost_by_legacy_writer(shape):
+    if legacy and lost_by_legacy_writer(shape):
         raise NndumpError(f"a legacy dump of shape {tensor.info.shape_text} would lose data; use the current dialect.")
     file.write(header_text(shape, legacy))
     if legacy:
@@ -81,14 +82,15 @@ def _planar_shape(shape: tuple[int, ...]) -> tuple[int, int, int, int]:
     return shape[0] if len(shape) == 4 else 1, shape[-1], shape[-3], shape[-2]
 
 
-def _lost_by_legacy_writer(shape: tuple[int, ...]) -> int:
+def lost_by_legacy_writer(shape: tuple[int, ...]) -> int:
+    """How many elements of a tensor of this shape a legacy dump leaves out."""
     batches, channels, height, width = _planar_shape(shape)
     return math.prod(shape) and math.prod(shape) - (height * width + batches - 1) * channels
 
 
 def _from_planes(path: Path, values: Values, shape: tuple[int, ...]) -> tuple[Array, npt.NDArray[np.bool_] | None]:
     batches, channels, height, width = _planar_shape(shape)
-    if values.data.size == math.prod(shape) and not _lost_by_legacy_writer(shape):
+    if values.data.size == math.prod(shape) and not lost_by_legacy_writer(shape):
         planes = values.data.reshape(batches, channels, height * width)
         return np.ascontiguousarray(planes.transpose(0, 2, 1)).reshape(shape), None
     data, missing = blank(path, values, shape)

@@ -14,8 +14,9 @@ EXPLANATION = (
 )
 
 _COUNT = re.compile(rb"(?:\xef\xbb\xbf)?\s*#\s*Number of elements\s+(\d{1,20})\s*\n", re.I)
+# The last part is EXPLANATION, or what a crash left of it.
 _SHAPE = re.compile(
-    rb"\s*#\s*(Shape|Dimensions)\s*(?:\(\w+\)\s*)?\[((?: *\d{1,20} *(?:, *\d{1,20} *)*)?)\]\s*(Each line[^\r\n]*)?",
+    rb"\s*#\s*(Shape|Dimensions)\s*(?:\(\w+\)\s*)?\[((?: *\d{1,20} *(?:, *\d{1,20} *)*)?)\]\s*(?:E[^\r\n]*)?",
     re.I,
 )
 _REFUSAL = re.compile(rb"Cannot dump tensor elements: *(Unsupported data type (\d{1,3})|[^\r\n]{0,100})", re.I)

@@ -14,20 +14,17 @@ from nndump.formats.text_values import Text, Values, as_tensor, padded
 
 _BOM = b"\xef\xbb\xbf"
 _BLOCK_VALUES = 1 << 16
-# `Output_0: `, or from 23.08 `Output_0, Float32 : `. A name may hold colons itself.
-_LABEL = re.compile(rb"\s*(?![-+.\d\s]*[\d.][\s,][-+.\d])[^\r\n]{0,1000}?(?:, (?P<type>\w+) )?: (?![^\r\n]{0,200}: )")
-_BYTES_LABEL = re.compile(rb"[^\r\n]{0,1000}?: ")
+# `Output_0: `, or from 23.08 `Output_0, Float32 : `. A name may hold colons, but numbers do not.
+_LABEL = re.compile(rb"\s*[^\r\n]{0,1000}: ")
+_SHORTEST_LABEL = re.compile(rb"[^\r\n]{0,1000}?: ")
 
 
 def read_output(path: Path, info: TensorInfo | None = None) -> Tensor:
     """A -w file from any release, or an input file. Neither has a shape, so without `info` the tensor is flat."""
     text = path.read_bytes()
-    try:
-        return _from_text(path, text, info)
-    except FormatError:
-        if (values := _from_bytes(text, info)) is None:
-            raise
-    return as_tensor(path, values, padded(path, values, fitted_shape(path, values.found, info)), info, [])
+    if values := _from_characters(text, info):
+        return as_tensor(path, values, padded(path, values, fitted_shape(path, values.found, info)), info, [])
+    return _from_numbers(path, text, info)
 
 
 def write_input(file: BinaryIO, tensor: Tensor) -> None:
@@ -42,47 +39,50 @@ def write_input(file: BinaryIO, tensor: Tensor) -> None:
         file.write(b"\n".join(block.astype(bytes).tolist()) + b"\n")
 
 
-def _from_text(path: Path, text: bytes, hint: TensorInfo | None) -> Tensor:
+def _from_numbers(path: Path, text: bytes, hint: TensorInfo | None) -> Tensor:
     start = len(_BOM) if text.startswith(_BOM) else 0
-    label = _LABEL.match(text, start)
-    dtype = _stated_type(label, hint)
-    # -w ends every value with a space, so a last value without one was cut. Inputs are typed, and need none.
+    label = _label(text, start)
+    # -w ends every value with a space, so a last value without one was cut. An input that was typed needs none.
     body = text if label else text.replace(b":", b" ") + b"\n"
-    source = Text(path, io.BytesIO(body), label.end() if label else start, len(body))
-    values = source.values(dtype, MAX_ELEMENTS)
+    source = Text(path, io.BytesIO(body), start + len(label), len(body))
+    stated = (dtype for dtype in DataType if label.lower().endswith(f", {dtype} : ".lower().encode()))
+    values = source.values(next(stated, hint.dtype if hint else None), MAX_ELEMENTS)
     if not values.found:
         raise FormatError(path, "holds no values; the run probably failed.")
+
     begun = values.found + (not body[-1:].isspace())
-    short = hint is not None and hint.size is not None and begun < hint.size and label is not None
-    shape = hint.known_shape if hint and short else fitted_shape(path, begun, hint)
-    assert shape is not None
-    data, missing = padded(path, values, shape)
+    expected = (hint.size or 0) if hint and label else 0
+    data, missing = padded(path, values, fitted_shape(path, max(begun, expected), hint))
     warnings = []
     if missing is not None:
-        warnings.append(f"{path}: ends after {values.found:,} of {data.size:,} whole values; it was cut short.")
-    if values.dtype.is_float and _has_six_decimals(body[source.start :]):
+        cause = "it was cut short, or the space after its last value was trimmed"
+        warnings.append(f"{path}: ends after {values.found:,} of {data.size:,} values; {cause}.")
+    if values.dtype.is_float and not label and _has_six_decimals(body[start : start + 4096]):
         warnings.append(f"{path}: has six decimals, not six digits, so values below 0.1 have lost precision.")
     return as_tensor(path, values, (data, missing), hint, warnings)
 
 
-def _stated_type(label: re.Match[bytes] | None, hint: TensorInfo | None) -> DataType | None:
-    named = {dtype.value.encode(): dtype for dtype in DataType}
-    return (named.get(label["type"]) if label else None) or (hint.dtype if hint else None)
+def _label(text: bytes, start: int) -> bytes:
+    """Colons may also separate an input's values. Only the space that ends a -w file shows a number to be a name."""
+    label = _LABEL.match(text, start)
+    if not label or (re.fullmatch(rb"\s*[-+.\d][-+.\de\s,:]*", label[0]) and not text.endswith(b" ")):
+        return b""
+    return label[0]
 
 
 def _has_six_decimals(body: bytes) -> bool:
     """Whether these are `%f`, as the TfLite executors write. `%g` never ends in a zero after the point."""
-    tokens = body[:4096].split()[:-1] or body.split()[:1]
+    tokens = body.split()[:100]
     return all(token[-7:-6] == b"." for token in tokens) and any(token.endswith(b"0") for token in tokens)
 
 
-def _from_bytes(text: bytes, hint: TensorInfo | None) -> Values | None:
+def _from_characters(text: bytes, hint: TensorInfo | None) -> Values | None:
     """21.05 to 22.08 stream 8-bit outputs as characters, each followed by a space."""
     dtype = hint.dtype if hint and hint.dtype else DataType.QASYMM_S8
-    if not dtype.is_quantized or dtype.itemsize != 1 or not (label := _BYTES_LABEL.match(text)):
+    if not dtype.is_quantized or dtype.itemsize != 1 or not (label := _SHORTEST_LABEL.match(text)):
         return None
     body = text[label.end() :]
-    if not body or len(body) % 2 or body[1::2].strip(b" "):
+    if not body or len(body) % 2 or body[1::2].strip(b" ") or body[::2].isdigit():
         return None
     data = np.frombuffer(bytearray(body[::2]), dtype.numpy)
     return Values(data, data.size, dtype, inferred=not (hint and hint.dtype))

@@ -13,6 +13,8 @@ from nndump.formats.hints import merged_info
 from nndump.formats.masks import MASK_KEY, masked, with_mask_beside
 from nndump.formats.npy_array import read_array, read_array_file, read_header, write_npy
 
+_BEST_DEFLATION = 1032
+
 
 def read_npy_header(path: Path) -> TensorInfo:
     with path.open("rb") as file:
@@ -53,6 +55,13 @@ def write_npz(file: BinaryIO, tensors: Iterable[tuple[str, Tensor]]) -> None:
                     write_npy(member, data)
 
 
+def _check_members(path: Path, members: list[zipfile.ZipInfo]) -> None:
+    most = _BEST_DEFLATION * path.stat().st_size
+    for member in members:
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or member.file_size > most:
+            raise FormatError(path, f"its entry {member.filename} is damaged, or is not packed as numpy packs it.")
+
+
 def _typed(path: Path, data: Array, hint: TensorInfo | None) -> Tensor:
     return Tensor(data, merged_info(path, TensorInfo(data.shape, DataType.of(data.dtype)), hint))
 
@@ -73,6 +82,7 @@ def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
     with path.open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
+                _check_members(path, archive.infolist())
                 yield archive
         except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, KeyError) as error:
             raise FormatError(path, f"is not a readable .npz archive: {str(error) or 'it is cut short'}.") from error

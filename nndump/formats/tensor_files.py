@@ -59,6 +59,8 @@ def tensor_format(path: Path) -> str:
 
 def stored_tensors(path: Path, info: TensorInfo | None = None) -> list[StoredTensor]:
     """Every tensor in the file, unread. `info` supplies what the format leaves out."""
+    if _suffix(path) in (".armnn", ".tflite", ".dot"):
+        raise FormatError(path, "is a network, not a tensor; see `nndump show` and `nndump graph`.")
     kind = tensor_format(path)
     if kind == "npz":
         return index_npz(path, info)

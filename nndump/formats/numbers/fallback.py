@@ -61,6 +61,6 @@ def format(values: Array, separator: bytes, row: int, column: int, /) -> bytes:
     tokens = [pattern % value + separator for value in values.tolist()]
     for index in np.flatnonzero(np.isnan(values) & np.signbit(values)):
         tokens[index] = b"-nan" + separator
-    for index in range(row - 1 - column, len(tokens), row):
-        tokens[index] += b"\n"
+    for last in range(row - 1 - column, len(tokens), row):
+        tokens[last] += b"\n"
     return b"".join(tokens)

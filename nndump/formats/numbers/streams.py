@@ -1,13 +1,11 @@
 """Runs the codec over a file block by block, so that the text is never in memory as a whole."""
 
-import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
 import numpy as np
 import numpy.typing as npt
@@ -15,12 +13,10 @@ import numpy.typing as npt
 from nndump.core import Array, NndumpError
 from nndump.formats.numbers.codec import CODEC
 from nndump.formats.numbers.fallback import MAX_TOKEN, SEPARATORS, TOKEN
+from nndump.formats.threads import in_order
 
 BLOCK_BYTES = 1 << 20
 BLOCK_VALUES = 1 << 17
-MAX_THREADS = 8
-
-Result = TypeVar("Result")
 
 
 class BadNumber(NndumpError):
@@ -49,7 +45,7 @@ def read_numbers(file: BinaryIO, start: int, stop: int, dtype: npt.DTypeLike, mo
             first, found = found, found + CODEC.count(text)
             yield partial(_parse_block, text, offset, out[first:found])
 
-    deque(_in_order(jobs(), (stop - start) // BLOCK_BYTES), maxlen=0)
+    deque(in_order(jobs(), _threads_for((stop - start) // BLOCK_BYTES)), maxlen=0)
     return Numbers(out[:found], found)
 
 
@@ -60,11 +56,11 @@ def write_numbers(file: BinaryIO, values: Array, separator: bytes, row: int) -> 
 
     def format_block(start: int) -> bytes:
         with np.errstate(all="ignore"):
-            block = np.require(flat[start : start + BLOCK_VALUES], np.dtype(printable).newbyteorder("="), "CA")
+            block = np.require(flat[start : start + BLOCK_VALUES], np.dtype(printable).newbyteorder("="), ["C", "A"])
         return CODEC.format(block, separator, row, start % row)
 
     starts = range(0, flat.size, BLOCK_VALUES)
-    for text in _in_order((partial(format_block, start) for start in starts), len(starts)):
+    for text in in_order((partial(format_block, start) for start in starts), _threads_for(len(starts))):
         file.write(text)
 
 
@@ -87,18 +83,6 @@ def _blocks(file: BinaryIO, start: int, stop: int) -> Iterator[tuple[int, memory
         start += whole
 
 
-def _in_order(jobs: Iterable[Callable[[], Result]], how_many: int) -> Iterator[Result]:
-    """Results of the jobs, run on threads where there are enough of them, with few in flight."""
-    threads = min(os.cpu_count() or 1, MAX_THREADS, how_many // 2)
-    # Off the main thread, the caller's own pool already fills the cores.
-    if threads < 2 or CODEC.NAME == "numpy" or threading.current_thread() is not threading.main_thread():
-        yield from (job() for job in jobs)
-        return
-    pending: deque[Future[Result]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
-        for job in jobs:
-            pending.append(pool.submit(job))
-            if len(pending) > 2 * threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+def _threads_for(blocks: int) -> int:
+    # Off the main thread, the caller's own pool already fills the cores. The numpy codec holds the GIL.
+    return blocks // 2 if CODEC.NAME != "numpy" and threading.current_thread() is threading.main_thread() else 1

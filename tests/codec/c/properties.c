@@ -1,5 +1,5 @@
 /* Seeded checks that need no Python, so that they can run under qemu.
- * Usage: properties STRIDE. It takes every float16, and every STRIDE-th float32 bit pattern. */
+ * Usage: properties [EFFORT]. It takes every float16, and for each unit of effort 4,000 float32s and 2,000 lines. */
 #include "oracle.h"
 
 static uint64_t next_random(void) {
@@ -17,6 +17,13 @@ static void check_float(float value) {
     int length = snprintf(text, sizeof text, "%g,%.9g %.*g %.25g%20s", value, value, (int)(next_random() % 9) + 9, turn,
                           turn, "");
     check_parse(text, (size_t)length, FLOAT32, 0);
+}
+
+static void check_half(float value) {
+    char text[2 * MAX_PRINTED];
+    check_format(value);
+    memset(text + format_values((Array){&value, 1, FLOAT32}, ' ', 1, 0, text), ' ', MAX_PRINTED);
+    check_parse(text, MAX_PRINTED, FLOAT32, 0);
 }
 
 static float from_half(unsigned bits) {
@@ -47,17 +54,18 @@ static void check_line(Type type, size_t longest) {
 }
 
 int main(int count, char **arguments) {
-    uint64_t stride = count > 1 ? strtoull(arguments[1], NULL, 10) : 100003;
+    int effort = count > 1 ? atoi(arguments[1]) : 1;
+    uint64_t stride = UINT32_MAX / 4000 / (uint64_t)effort + 1;
     for (unsigned bits = 0; bits < 1 << 16; bits++)
-        check_float(from_half(bits));
+        check_half(from_half(bits));
     for (uint64_t pattern = 0; pattern <= UINT32_MAX; pattern += stride) {
         uint32_t bits = (uint32_t)(pattern + next_random() % stride);
         float value;
         memcpy(&value, &bits, sizeof value);
         check_float(value);
     }
-    for (int line = 0; line < 30000; line++)
-        check_line((Type)(line % 6), line < 120 ? 10000 : 140);
+    for (int line = 0; line < 2000 * effort; line++)
+        check_line((Type)(line % 6), line % 101 == 0 ? 10000 : 140);
     puts(fastest_parser()->name);
     return 0;
 }

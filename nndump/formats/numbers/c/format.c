@@ -67,7 +67,7 @@ static char *put_word(char *at, Word word) {
 
 /* The six digits, with a point after the first `whole` of them unless that is 0, and no zeros at the end of a fraction.
  */
-static Word digit_word(uint32_t number, unsigned whole) {
+static inline Word digit_word(uint32_t number, unsigned whole) {
     uint64_t pairs = number / 10000 | (uint64_t)(number / 100 % 100) << 16 | (uint64_t)(number % 100) << 32;
     uint64_t tens = (pairs * 103 >> 10) & 0x000F000F000F; /* Divides all three pairs by ten. */
     uint64_t values = tens | (pairs - tens * 10) << 8, digits = values | 0x303030303030;
@@ -83,7 +83,7 @@ static Word digit_word(uint32_t number, unsigned whole) {
     return (Word){first_bytes(digits, whole) | fraction << 8 * whole, kept + has_point};
 }
 
-static void spell_float(float value, Word words[2]) {
+static void spell_float(float value, Decimal decimal, Word words[2]) {
     unsigned negative = signbit(value) != 0;
     Word head = {0, 0};
     if (value == 0) {
@@ -91,7 +91,6 @@ static void spell_float(float value, Word words[2]) {
     } else if (!isfinite(value)) {
         words[1] = isnan(value) ? WORD('n', 'a', 'n', 0, 3) : WORD('i', 'n', 'f', 0, 3);
     } else {
-        Decimal decimal = round_to_digits(fabs((double)value));
         int exponent = decimal.exponent;
         if (exponent < -4 || exponent >= DIGITS) {
             head = digit_word(decimal.digits, 1);
@@ -103,6 +102,17 @@ static void spell_float(float value, Word words[2]) {
         }
     }
     words[0] = (Word){head.bytes << 8 * negative | '-' * negative, head.length + negative};
+}
+
+/* In separate passes: the steps for one value form a long chain, and short loops let the processor overlap many. */
+static void spell_floats(const float *values, size_t count, Word words[][2]) {
+    Decimal decimals[BATCH];
+    for (size_t index = 0; index < count; index++) {
+        float size = fabsf(values[index]);
+        decimals[index] = round_to_digits(size != 0 && isfinite(size) ? size : 1);
+    }
+    for (size_t index = 0; index < count; index++)
+        spell_float(values[index], decimals[index], words[index]);
 }
 
 static char *put_integer(char *at, int64_t value) {
@@ -136,10 +146,9 @@ size_t format_values(Array values, char separator, size_t row, size_t column, ch
     char *at = text;
     for (size_t start = 0; start < values.size; start += BATCH) {
         size_t count = values.size - start < BATCH ? values.size - start : BATCH;
-        /* Floats are spelled before any is placed, so that the work on one need not wait for the last one's length. */
         Word words[BATCH][2];
-        for (size_t index = 0; values.type == FLOAT32 && index < count; index++)
-            spell_float(((const float *)values.data)[start + index], words[index]);
+        if (values.type == FLOAT32)
+            spell_floats((const float *)values.data + start, count, words);
         for (size_t index = 0; index < count; index++) {
             at = values.type == FLOAT32 ? put_word(put_word(at, words[index][0]), words[index][1])
                                         : put_integer(at, integer_at(values, start + index));

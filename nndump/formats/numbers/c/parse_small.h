@@ -1,6 +1,5 @@
 /* The vector parser's path for integers from -255 to 255, as in quantized tensors. Such tokens are too short to take
- * one at a time. So every byte gets the value of the token that would end before it, and the real ends are picked out.
- */
+ * one at a time. So every byte gets the value of the token that would end before it, and the real ends are kept. */
 
 #define LOOK_BEHIND 4
 

@@ -1,0 +1,75 @@
+"""Converting a tensor file, or all the tensors of a directory."""
+
+import os
+from os import PathLike
+from pathlib import Path
+
+from nndump.api.converters import find_converter
+from nndump.api.export_names import named_tensors, safe_name
+from nndump.api.rerunning import prepare_rerun
+from nndump.api.tensor_exporter import Exporter
+from nndump.api.tensor_sets import TensorSet
+from nndump.capture.scan import scan
+from nndump.core import Capture, NndumpError, Progress, StoredTensor, Tensor, TensorInfo, no_progress
+from nndump.core.wording import count
+from nndump.formats.tensor_files import is_tensor_file
+from nndump.report.conversion import Conversion
+
+DEFAULT_FORMAT = "npy"
+
+
+def convert(
+    source: str | PathLike[str],
+    destination: str | PathLike[str],
+    *,
+    to: str | None = None,
+    dequantize: bool = False,
+    model: str | PathLike[str] | None = None,
+    layers: str | PathLike[str] | None = None,
+    info: TensorInfo | None = None,
+    force: bool = False,
+    progress: Progress = no_progress,
+) -> Conversion:
+    """Write the tensors in a file or directory in the format that `to` or the destination's suffix names, else as npy.
+
+    `model` splits and types raw files, and `info` types what no model does. A tensor that cannot be converted is among
+    the result's `errors`, and the rest are still written; if none can be, that is raised.
+    """
+    target = Path(destination)
+    named_as_folder = target.is_dir() or os.fspath(destination).endswith(("/", os.sep)) or not (to or target.suffix)
+    name = (to or DEFAULT_FORMAT) if named_as_folder else to
+    exporter = Exporter(find_converter(Tensor, target, name), dequantize, force, progress, info)
+    capture = scan(Path(source), Path(layers) if layers else None, Path(model) if model else None, info)
+    tensors = named_tensors(capture)
+    _note_problems(capture, tensors, exporter)
+
+    if name and name.lower() == "executenetwork" and capture.networks:
+        return prepare_rerun(capture, target, exporter)
+    suffixes = exporter.converter.suffixes
+    named_as_file = not named_as_folder and target.suffix.lower() in suffixes
+    if issubclass(TensorSet, exporter.converter.accepts):
+        own_name = safe_name(capture.path.resolve().stem) + suffixes[0]
+        exporter.write_together(target / own_name if named_as_folder or not target.suffix else target, tensors)
+    elif len(tensors) == 1 and (named_as_file or not (named_as_folder or capture.path.is_dir())):
+        exporter.write_each({target: next(iter(tensors.values()))})
+    elif named_as_file:
+        raise NndumpError(f"{source}: holds {count(len(tensors), 'tensor')}; name a folder or an .npz file for them.")
+    else:
+        exporter.write_each({target / (name + suffixes[0]): stored for name, stored in tensors.items()})
+    return exporter.result()
+
+
+def _note_problems(capture: Capture, tensors: dict[str, StoredTensor], exporter: Exporter) -> None:
+    """A tensor file that the scan had to leave out is an error. One that it kept reports its own state when read."""
+    problems = [*capture.problems, *(problem for network in capture.networks for problem in network.problems)]
+    if not tensors:
+        blocking = [problem.message for problem in problems if problem.blocking]
+        raise NndumpError(blocking[0] if blocking else f"{capture.path}: holds no tensors.")
+    kept = {stored.path for stored in tensors.values()}
+    for problem in problems:
+        if not (problem.path and is_tensor_file(problem.path)):
+            exporter.warnings.append(problem.message)
+        elif problem.path not in kept:
+            exporter.errors.append(problem.message)
+        elif "cut short" not in problem.message:
+            exporter.warnings.append(problem.message)
