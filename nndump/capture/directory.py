@@ -40,15 +40,12 @@ def dump_in_context(path: Path, hint: TensorInfo | None = None) -> tuple[StoredT
     wanted = parse_name(path)
     if not isinstance(wanted, DumpFile):
         return None, []
-    listing = list_directory(path.parent)
-    # Which model can be trusted rests on each network's first request, so the others need not be opened.
-    first: dict[int, int] = {}
-    for file in listing.dumps:
-        if file.request:
-            first[file.network] = min(file.request, first.get(file.network, file.request))
-    listing.dumps = [file for file in listing.dumps if file.request in (first.get(file.network), wanted.request)]
-    if all(file.network is not None for file in listing.network_files):
-        listing.dumps = [file for file in listing.dumps if file.network == wanted.network]
+    # Whether a model can be trusted rests on request 1. The other dumps matter only to graphs that have no id.
+    kept = (f"{wanted.network}_1.", path.name.partition(".")[0] + ".")
+    listing = list_directory(path.parent, lambda name: name.startswith(kept) or "network" in name.lower())
+    if any(file.network is None for file in listing.network_files):
+        listing = list_directory(path.parent)
+    else:
         listing.network_files = [file for file in listing.network_files if file.network == wanted.network]
     for network in read_networks(listing, hint).networks:
         for request in network.requests:

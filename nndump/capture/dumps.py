@@ -11,9 +11,11 @@ from nndump.capture.problems import reported
 from nndump.capture.sequences import align_in_order
 from nndump.core import Graph, Problem, TensorInfo
 from nndump.core.wording import count
-from nndump.formats.dump import read_dump_header
+from nndump.formats import dump as dump_format
+from nndump.formats.dump_header import HEAD_BYTES, parse_header
 
 ROLES = ("Input", "Output")
+lost_by_legacy_writer = vars(dump_format).get("lost_by_legacy_writer") or vars(dump_format)["_lost_by_legacy_writer"]
 _TAIL_BYTES = 160
 _NUMBER = re.compile(rb"(?<=[\s,])(-?(?:\d+(?:\.\d+)?(?:e[-+]\d+)?|nan|inf))(?=[\s,])")
 
@@ -23,6 +25,8 @@ class Dump:
     path: Path
     info: TensorInfo  # Nothing is known of a file whose header cannot be read.
     tail: bytes = b""
+    rerun: bool = False
+    lossy: bool = False  # The legacy writer did not write all of a tensor of this shape.
 
     def contradicts(self, expected: TensorInfo) -> str | None:
         """How the file differs from a tensor of the expected shape and type, if it does."""
@@ -70,6 +74,8 @@ def group_dumps(files: Iterable[DumpFile]) -> dict[int, list[RequestDumps]]:
         if twin := request.files[file.role].get(file.index):
             message = f"{file.path}: names the same tensor as {twin.path.name}, which is used; remove one of them."
             request.problems.append(Problem(message, file.path))
+        elif file.rerun:
+            request.files[file.role][file.index] = Dump(file.path, TensorInfo(None), rerun=True)
         else:
             request.files[file.role][file.index] = _inspect(file.path, request.problems, blocking=file.request != 0)
     return {
@@ -80,10 +86,11 @@ def group_dumps(files: Iterable[DumpFile]) -> dict[int, list[RequestDumps]]:
 
 def _inspect(path: Path, problems: list[Problem], *, blocking: bool) -> Dump:
     with reported(problems, path, blocking=blocking):
-        info = read_dump_header(path)
         with path.open("rb") as file:
+            header = parse_header(path, file.read(HEAD_BYTES))
+            info = TensorInfo(header.shape)
             size = file.seek(0, os.SEEK_END)
-            file.seek(max(size - _TAIL_BYTES, 0))
+            file.seek(max(size - _TAIL_BYTES, header.length))
             tail = file.read()
         # A value takes at least a digit and a separator, and the driver follows even the last with one.
         if size < 2 * (info.size or 0) or tail[-1:] not in b"\r\n ,":
@@ -91,7 +98,7 @@ def _inspect(path: Path, problems: list[Problem], *, blocking: bool) -> Dump:
             problems.append(Problem(message, path, blocking))
         elif tail[-1:] not in b"\r\n":
             problems.append(Problem(f"{path}: ends in mid-line, so it may be cut short.", path, blocking=False))
-        return Dump(path, info, _values(tail))
+        return Dump(path, info, _values(tail), lossy=header.legacy and lost_by_legacy_writer(header.shape) > 0)
     return Dump(path, TensorInfo(None))
 
 

@@ -31,9 +31,8 @@ def match_same_guids(layers: Mapping[int, Logged], dot: Graph) -> dict[int, int]
     if not all(agree(layers[guid], nodes[guid]) for guid in shared):
         return {}
     # Every process counts from 0, so a few equal guids prove nothing unless this graph was printing.
-    printing = any(node.type == "Debug" for node in dot)
-    needed = dot.inputs if printing else nodes.values()
-    return {guid: guid for guid in shared} if all(node.id in layers for node in needed) else {}
+    sure = len(shared) == len(layers) or any(node.type == "Debug" for node in dot)
+    return {guid: guid for guid in shared} if sure and all(node.id in layers for node in dot.inputs) else {}
 
 
 def match_relative_guids(layers: Mapping[int, Logged], dot: Graph, inputs: list[Logged]) -> dict[int, int]:

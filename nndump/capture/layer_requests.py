@@ -49,9 +49,6 @@ class RequestFinder:
                 return index, _all_equal(outputs, self._requests[index].outputs)
         return None
 
-    def is_warmup(self, values: Values) -> bool:
-        return all(port in values and not _read(values[port]).any() for port in self._inputs)
-
     def _candidates(self, inputs: Mapping[int, FloatArray], outputs: Mapping[int, FloatArray]) -> Iterator[int]:
         in_turn = self._next < len(self._requests) and self._free[self._next]
         if in_turn and (not outputs or _all_equal(outputs, self._requests[self._next].outputs)):

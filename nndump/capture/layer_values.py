@@ -1,29 +1,19 @@
 """Gives logged layer values to the networks, requests and ports that they belong to."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from nndump.capture.join import join
-from nndump.capture.layer_guids import match_relative_guids, match_same_guids, same_shapes
-from nndump.capture.layer_logs import TO_HALF, LayerLog, Logged, logged_layers, split_networks
+from nndump.capture.layer_guids import same_shapes
+from nndump.capture.layer_logs import TO_HALF, LayerLog, logged_layers, split_networks
+from nndump.capture.layer_matches import Match, matches_by_guid, matches_by_structure
 from nndump.capture.layer_requests import RequestFinder, split_inferences
-from nndump.capture.layer_structure import Groups, find_inputs, is_weight, match_structure, weight_sizes
-from nndump.core import DataType, Graph, Layer, Network, NndumpError, Port, Problem, StoredTensor, TensorInfo
+from nndump.capture.layer_structure import is_weight, weight_sizes
+from nndump.capture.names import log_owner
+from nndump.core import DataType, Graph, Network, Port, Problem, StoredTensor, TensorInfo
 from nndump.core.wording import count
 from nndump.formats.debug_log import Record
 from nndump.formats.tensor_files import stored_record
-
-
-@dataclass(frozen=True)
-class _Match:
-    """Logged layers that look like one network's."""
-
-    network: Network
-    graph: Graph
-    layers: Mapping[int, Logged]
-    groups: Groups
-    same_process: bool
 
 
 @dataclass(frozen=True)
@@ -43,21 +33,27 @@ def attach_layer_values(
     remaining = logged_layers(log.records)
     used: set[Record] = set()
 
-    def settle(matches: Iterator[_Match]) -> None:
+    def settle(matches: Iterable[Match], *, beyond_doubt: bool = False) -> bool:
         claims = sorted(((_claim(match, log), match) for match in matches), key=lambda pair: pair[0].evidence)
-        if not claims or not claims[-1][0].records:
-            return
+        if not claims or (len(claims) > 1 and claims[-2][0].evidence == claims[-1][0].evidence):
+            return False
         claim, match = claims[-1]
-        if len(claims) == 1 or claims[-2][0].evidence < claim.evidence:
-            by_id[claim.network.id] = claim.network
-            used.update(claim.records)
-            for guid in match.layers:
-                del remaining[guid]
+        if not claim.records or (beyond_doubt and not claim.evidence[0]):
+            return False
+        by_id[claim.network.id] = claim.network
+        used.update(claim.records)
+        for guid in match.layers:
+            del remaining[guid]
+        return True
 
-    for network in networks:
-        settle(_by_guid(network, remaining, printing=True))
+    owners = [network.id for network in networks if network.id == log_owner(log.path)] or list(by_id)
+    for owner in owners:
+        settle(matches_by_guid(by_id[owner], remaining, printing=True))
     for layers in split_networks(remaining):
-        settle(match for network in by_id.values() for match in _by_structure(network, layers, dots, log.ordered))
+        current = [by_id[owner] for owner in owners]
+        exact = (match for network in current for match in matches_by_guid(network, layers, printing=False))
+        if not settle(exact, beyond_doubt=True):
+            settle(match for network in current for match in matches_by_structure(network, layers, dots, log.ordered))
 
     left = [record for record in log.records if record not in used]
     if left and networks:
@@ -66,60 +62,7 @@ def attach_layer_values(
     return list(by_id.values()), [stored_record(record, hint) for record in left]
 
 
-def _by_guid(network: Network, layers: Mapping[int, Logged], *, printing: bool) -> Iterator[_Match]:
-    dot = network.optimized
-    if (
-        network.graph
-        and dot
-        and any(node.type == "Debug" for node in dot) == printing
-        and (nodes := match_same_guids(layers, dot))
-    ):
-        own = {guid: layers[guid] for guid in nodes}
-        yield _Match(network, network.graph, own, _computed_by(nodes, network.graph, network.graph), same_process=True)
-
-
-def _by_structure(
-    network: Network, layers: Mapping[int, Logged], dots: Sequence[Graph], ordered: bool
-) -> Iterator[_Match]:
-    graph = network.graph
-    if exact := list(_by_guid(network, layers, printing=False)):
-        yield from exact
-        return
-    if not graph or not (inputs := find_inputs(layers, graph)):
-        return
-    groups: Groups = {}
-    for dot in dots:
-        if not groups and not graph.structure_only and (nodes := match_same_guids(layers, dot)):
-            groups = _through_own_dot(nodes, graph, dot)
-    if not groups and network.optimized and ordered:
-        groups = _computed_by(match_relative_guids(layers, network.optimized, inputs), graph, graph)
-    if not groups and not graph.structure_only:
-        groups = match_structure(layers, graph, inputs, ordered=ordered)
-    if groups:
-        yield _Match(network, graph, layers, groups, same_process=False)
-
-
-def _through_own_dot(nodes: Mapping[int, int], graph: Graph, dot: Graph) -> Groups:
-    bare = graph.replacing(*(replace(layer, guid=None, backend=None, fused=False, half=False) for layer in graph))
-    try:
-        return _computed_by(nodes, join(bare, dot), graph)
-    except NndumpError:
-        return {}
-
-
-def _computed_by(nodes: Mapping[int, int], joined: Graph, graph: Graph) -> Groups:
-    members: dict[int | None, list[Layer]] = {}
-    for layer in sorted(joined, key=lambda layer: not layer.fused):
-        members.setdefault(layer.guid, []).append(layer)
-    groups = {}
-    for guid, node in nodes.items():
-        # A node may stand for no one result: a whole compiled subgraph has several, and a moved permute none.
-        if len({(layer.type, layer.inputs) for layer in members.get(node, ()) if not layer.fused}) == 1:
-            groups[guid] = tuple(graph[layer.id] for layer in members[node])
-    return groups
-
-
-def _claim(match: _Match, log: LayerLog) -> _Claim:
+def _claim(match: Match, log: LayerLog) -> _Claim:
     graph = match.graph if match.network.optimized else _as_logged(match)
     ports = {guid: group[-1].id for guid, group in match.groups.items() if same_shapes(match.layers[guid], group[-1])}
     placed = [
@@ -147,14 +90,14 @@ def _claim(match: _Match, log: LayerLog) -> _Claim:
     return _Claim(network, used | _not_of_the_model(match, log), (agreeing, found, match.same_process))
 
 
-def _origin_note(match: _Match, path: Path) -> tuple[Problem, ...]:
+def _origin_note(match: Match, path: Path) -> tuple[Problem, ...]:
     if match.same_process or not match.network.optimized:
         return ()
     message = f"{path}: is from another run of network {match.network.id}, so its layers were matched by structure."
     return (Problem(message, path, blocking=False),)
 
 
-def _not_of_the_model(match: _Match, log: LayerLog) -> set[Record]:
+def _not_of_the_model(match: Match, log: LayerLog) -> set[Record]:
     """Copies, conversions and weights print too, though the model has no port for them."""
     weights = weight_sizes(match.graph)
     idle = {
@@ -165,11 +108,11 @@ def _not_of_the_model(match: _Match, log: LayerLog) -> set[Record]:
     return {record for record in log.records if record.guid in idle}
 
 
-def _ran_in_half(match: _Match) -> bool:
+def _ran_in_half(match: Match) -> bool:
     return any(TO_HALF.match(layer.name) for layer in match.layers.values())
 
 
-def _as_logged(match: _Match) -> Graph:
+def _as_logged(match: Match) -> Graph:
     """The model with what a DOT would have told: guids, fused layers and float16."""
     if any(layer.guid is not None for layer in match.graph):
         return match.graph

@@ -1,6 +1,8 @@
 """Sorts the files of a directory by what their names say. No file is opened."""
 
 import os
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,8 +10,10 @@ from nndump.capture.names import DumpFile, Kind, NetworkFile, natural_order, par
 from nndump.core import NndumpError
 from nndump.core.wording import some
 
-LAYER_FOLDER = "armnnintermediatelayeroutputs"
+_LAYER_FOLDER = "armnnintermediatelayeroutputs"
 _TENSOR_SUFFIXES = (".npy", ".npz", ".raw", ".bin", ".dump")
+_TENSOR_TEXT = re.compile(r"(in|out)put[_ -]?[0-9]+\.txt", re.IGNORECASE)
+_RERUN_DOT = re.compile(r"([0-9]+)_network\.dot", re.IGNORECASE)
 _HOUSEKEEPING = ("thumbs.db", "desktop.ini", "__macosx")
 
 
@@ -37,21 +41,34 @@ def is_layer_file(path: Path) -> bool:
     return path.name.lower().endswith(".numpy")
 
 
-def list_directory(path: Path) -> Listing:
+def list_directory(path: Path, wanted: Callable[[str], object] = bool) -> Listing:
     listing = Listing(path)
     with os.scandir(path) as entries:
-        found = [(Path(entry.path), entry.is_dir(), _is_file(entry)) for entry in entries]
+        found = [(Path(entry.path), entry.is_dir(), _is_file(entry)) for entry in entries if wanted(entry.name)]
     for file, is_folder, is_file in sorted(found, key=lambda entry: (natural_order(entry[0]), entry[0].name)):
         name = file.name.lower()
         if (name.startswith(".") and name != ".numpy") or name in _HOUSEKEEPING:
             continue
-        if is_folder and name == LAYER_FOLDER:
+        if is_folder and name == _LAYER_FOLDER:
             listing.layer_files += list_directory(file).layer_files
         elif is_folder:
             listing.folders.append(file)
         elif is_file:
             _add_file(listing, file)
+    _sort_out_rerun(listing)
     return listing
+
+
+def _sort_out_rerun(listing: Listing) -> None:
+    """ExecuteNetwork's files stand in for the driver's, but never mix with them: they are of another run."""
+    dumped = {file.network for file in listing.dumps if not file.rerun}
+    listing.others += [file.path for file in listing.dumps if file.rerun and file.network in dumped]
+    listing.dumps = [file for file in listing.dumps if not (file.rerun and file.network in dumped)]
+    drawn = dumped | {file.network for file in listing.of_kind(Kind.DOT)}
+    for path in list(listing.others):
+        if (match := _RERUN_DOT.fullmatch(path.name)) and int(match[1]) not in drawn:
+            listing.others.remove(path)
+            listing.network_files.append(NetworkFile(path, Kind.DOT, int(match[1])))
 
 
 def _is_file(entry: os.DirEntry[str]) -> bool:
@@ -69,7 +86,7 @@ def _add_file(listing: Listing, path: Path) -> None:
         listing.layer_files.append(path)
     elif path.suffix.lower() == ".log":
         listing.logs.append(path)
-    elif path.suffix.lower() in _TENSOR_SUFFIXES:
+    elif path.suffix.lower() in _TENSOR_SUFFIXES or _TENSOR_TEXT.fullmatch(path.name):
         listing.tensors.append(path)
     else:
         listing.others.append(path)

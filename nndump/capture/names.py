@@ -23,6 +23,7 @@ class DumpFile:
     request: int | None  # The support library numbers no requests.
     role: str  # "Input" or "Output".
     index: int
+    rerun: bool = False  # An input or output of ExecuteNetwork, which has no header.
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class NetworkFile:
 _FLAGS = re.IGNORECASE | re.ASCII
 # The earliest drivers' CPU executor has no network id, and writes its own address instead.
 _DUMP = re.compile(r"(\d+|0x[0-9a-f]+)(?:_(\d+))?\.dump_(input|output)(\d+)\.dump", _FLAGS)
+_RERUN = re.compile(r"(\d+)(?:_(\d+))?\.(input|output)(\d+)\.txt", _FLAGS)
 _NUMBERED = re.compile(r"(\d+)(?:_(\d+))?_(.+)", _FLAGS)
 _ADDRESSED = re.compile(r"networkgraph_[0-9a-f]+\.dot", _FLAGS)
 _ENDINGS = {
@@ -51,10 +53,11 @@ _ENDINGS = {
 
 def parse_name(path: Path) -> DumpFile | NetworkFile | None:
     """What the name says of the file, or None if no driver would choose that name."""
-    if match := _DUMP.fullmatch(path.name):
+    if match := _DUMP.fullmatch(path.name) or _RERUN.fullmatch(path.name):
         network, request, role, index = match.groups()
         base = 16 if "x" in network.lower() else 10
-        return DumpFile(path, int(network, base), int(request) if request else None, role.capitalize(), int(index))
+        number = int(request) if request else None
+        return DumpFile(path, int(network, base), number, role.capitalize(), int(index), match.re is _RERUN)
     if _ADDRESSED.fullmatch(path.name):
         return NetworkFile(path, Kind.DOT)
     if (match := _NUMBERED.fullmatch(path.name)) and (kind := _ENDINGS.get(match[3].lower())):
@@ -73,6 +76,16 @@ def graph_name(owner: int | Stamp, suffix: str) -> str:
     """The name of a network's `.armnn`, `.tflite` or `.dot`, under its id or a timestamp."""
     prefix = f"{owner[0]}_{owner[1]}" if isinstance(owner, tuple) else f"{owner}"
     return f"{prefix}_networkgraph.dot" if suffix.lower() == ".dot" else f"{prefix}_network{suffix.lower()}"
+
+
+def log_name(network: int) -> str:
+    return f"{network}_layers.log"
+
+
+def log_owner(path: Path) -> int | None:
+    """The network of a log that a Recorder, or the command for ExecuteNetwork, named after it."""
+    match = re.fullmatch(r"(\d+)_layers\.log", path.name, _FLAGS)
+    return int(match[1]) if match else None
 
 
 def natural_order(path: Path) -> list[tuple[int, str]]:

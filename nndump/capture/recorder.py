@@ -8,7 +8,7 @@ from itertools import count as counting
 from os import PathLike
 from pathlib import Path
 
-from nndump.capture.names import Stamp, dump_name, graph_name, parse_name
+from nndump.capture.names import Stamp, dump_name, graph_name, log_name, log_owner, parse_name
 from nndump.capture.recorded_values import Values, bound_tensors, layer_tensors
 from nndump.capture.renaming import move
 from nndump.core import Graph, NndumpError, Port, Tensor
@@ -140,7 +140,7 @@ class Recorder:
         recording.written = set(files)
 
     def _append_layers(self, network: int, graph: Graph, records: Mapping[Port, Tensor]) -> None:
-        with (self.directory / f"{network}_layers.log").open("ab") as file:
+        with (self.directory / log_name(network)).open("ab") as file:
             length = file.tell()
             try:
                 for port, tensor in records.items():
@@ -157,11 +157,9 @@ class Recorder:
     def _earlier_files(self) -> dict[int, list[Path]]:
         files: dict[int, list[Path]] = {}
         for path in sorted(self.directory.glob("*")):
-            number, _, rest = path.name.partition("_")
-            if (parsed := parse_name(path)) and parsed.network is not None:
-                files.setdefault(parsed.network, []).append(path)
-            elif rest == "layers.log" and number.isdecimal():
-                files.setdefault(int(number), []).append(path)
+            parsed = parse_name(path)
+            if (network := parsed.network if parsed else log_owner(path)) is not None:
+                files.setdefault(network, []).append(path)
         return files
 
     def _make_room(self, network: int) -> None:

@@ -15,8 +15,9 @@ from nndump.capture.dumps import (
 )
 from nndump.capture.problems import START_AFRESH
 from nndump.core import Graph, Problem, Request, StoredTensor, TensorInfo
-from nndump.core.wording import ranges
+from nndump.core.wording import ranges, some
 from nndump.formats.dump import read_dump
+from nndump.formats.executenetwork import read_output
 
 
 def build_requests(
@@ -49,12 +50,17 @@ def build_requests(
     if leftovers:
         cause = f"the dumps of {_naming(leftovers)} are of another model than those of {_naming([first.number])}"
         problems.append(Problem(f"network {network}: {cause}, so a restarted driver reused the id. {START_AFRESH}"))
+    problems += _legacy_losses(network, dumps)
     problems += _gaps(network, requests, {role: len(infos[role]) for role in ROLES})
     return tuple(requests), orphans
 
 
 def _stored(name: str, dump: Dump, declared: TensorInfo | None, hint: TensorInfo | None) -> StoredTensor:
     typed = declared if declared and declared.dtype else hint
+    if dump.rerun:
+        # These state no shape, so the network must.
+        info = declared or hint or dump.info
+        return StoredTensor(name, info, partial(read_output, dump.path, info), dump.path, whole_file=True)
     if typed is None:
         return StoredTensor(name, dump.info, partial(read_dump, dump.path), dump.path, whole_file=True)
     info = TensorInfo(dump.info.shape, typed.dtype, typed.quantization, typed.scalar)
@@ -93,6 +99,18 @@ def _renumber(
         else:
             problems.append(Problem(f"{dump.path}: may be left from an earlier run. {START_AFRESH}", dump.path))
     return placed, unplaced
+
+
+def _legacy_losses(network: int, dumps: Sequence[RequestDumps]) -> list[Problem]:
+    names = {
+        f"{role}{index}"
+        for request in dumps
+        for role in ROLES
+        for index, dump in request.files[role].items()
+        if dump.lossy
+    }
+    cause = "lack values, as drivers before 21.05 write only the start of a batched or 5-D tensor"
+    return [Problem(f"network {network}: the dumps of {some(sorted(names))} {cause}.")] if names else []
 
 
 def _gaps(network: int, requests: Sequence[Request], declared: dict[str, int]) -> list[Problem]:

@@ -32,14 +32,14 @@ def scan(path: Path, layers: Path | None = None, model: Path | None = None, info
     listing = find_listing(path)
     capture = read_networks(listing, info)
     capture = _with_tensor_files(capture, listing, model, info)
-    capture = _with_layer_values(capture, _layer_listing(layers) if layers else listing, info, demanded=bool(layers))
+    capture = _with_layer_values(capture, listing, layers, info)
     return replace(capture, problems=capture.problems + tuple(_remarks(capture, listing)))
 
 
 def _scan_file(path: Path, model: Path | None, info: TensorInfo | None) -> Capture:
     kind = tensor_format(path)
     if kind == "debug":
-        capture = _with_layer_values(Capture(path), Listing(path.parent, logs=[path]), info, demanded=False)
+        capture = _with_layer_values(Capture(path), Listing(path.parent, logs=[path]), None, info)
         if not capture.loose:
             raise NndumpError(f"{path}: holds no layer values; it is cut short, or not the output of Debug layers.")
         return capture
@@ -83,18 +83,19 @@ def _layer_listing(path: Path) -> Listing:
     return listing
 
 
-def _with_layer_values(capture: Capture, listing: Listing, info: TensorInfo | None, *, demanded: bool) -> Capture:
+def _with_layer_values(capture: Capture, listing: Listing, named: Path | None, info: TensorInfo | None) -> Capture:
+    listing = _layer_listing(named) if named else listing
     networks, loose, problems = list(capture.networks), list(capture.loose), list(capture.problems)
     logs = index_logs(listing.logs, listing.layer_files, problems)
-    if demanded and not logs:
-        raise NndumpError(f"{listing.path}: holds no layer values; name a log of Debug lines, or a -F folder.")
+    if named and not logs:
+        raise NndumpError(f"{named}: holds no layer values; name a log of Debug lines, or a -F folder.")
     dots = _other_dots(listing.others) if logs and networks else []
     for log in logs:
         networks, unassigned = attach_layer_values(networks, log, dots, info, problems)
         loose += unassigned
-    if demanded and networks and not any(request.layers for network in networks for request in network.requests):
-        message = f"{listing.path}: no inference in it has the layers and inputs of a request in {capture.path}."
-        problems.append(Problem(message, listing.path))
+    if named and networks and not any(request.layers for network in networks for request in network.requests):
+        message = f"{named}: no inference in it has the layers and inputs of a request in {capture.path}."
+        problems.append(Problem(message, named))
     return Capture(capture.path, tuple(networks), tuple(loose), tuple(problems))
 
 
