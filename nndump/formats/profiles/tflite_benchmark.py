@@ -137,7 +137,7 @@ def _read(source: Source) -> Profile:
     if not runs and not _HEADER.search(source.text):
         walls = [_WALL.search(line.text) for line in source.lines if line.ended]
         runs = tuple(Run(reported=round(float(wall[1]) / 1000, 9)) for wall in walls if wall)
-        warnings.append("there is no table of operators; run benchmark_model with --enable_op_profiling=true.")
+        warnings.append("there is no table of operators; pass --enable_op_profiling=true, and capture all the output.")
     name = CSV.name if _is_csv(source) else TEXT.name
     return Profile(name, "ms", runs, {"delegation": _delegation(source, runs)}, tuple(warnings))
 
