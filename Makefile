@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-BUILD_INPUTS := setup.cfg setup.py $(wildcard nndump/formats/numbers/*.[ch] nndump/formats/numbers/*/*.[ch])
+BUILD_INPUTS := setup.cfg setup.py $(wildcard nndump/formats/numbers/c/*)
 
 .PHONY: demo test lint
 

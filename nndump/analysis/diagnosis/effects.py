@@ -1,7 +1,7 @@
 """What the differences between two graphs do to the outputs."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,19 +18,23 @@ _MEASURED = 4  # Requests on which the size of an effect is measured.
 _TRIED_ALONE = 8  # With more changes than this it is another network, and they are all reported.
 
 
+@dataclass(frozen=True)
+class Effects:
+    findings: tuple[Finding, ...] = ()  # The changes that reach an output.
+    warnings: tuple[str, ...] = ()  # Those that do not.
+    mended: Graph | None = None  # The candidate as it was meant to be, if there are findings and it can be built.
+
+
 def weigh_changes(
     reference: Graph,
     candidate: Graph,
     alignment: Alignment,
     requests: Sequence[tuple[Request | None, Request]],
-) -> tuple[list[Finding], list[str]]:
-    """The changes that reach an output, as findings, and those that do not, as warnings.
-
-    `requests` pairs each of the candidate's with the reference's, where there is one.
-    """
+) -> Effects:
+    """`requests` pairs each of the candidate's with the reference's, where there is one."""
     changes = find_changes(reference, candidate, alignment)
     if not changes:
-        return [], []
+        return Effects()
     ours = [request for _, request in requests]
     mended = undo(reference, candidate, alignment, changes)
 
@@ -56,7 +60,7 @@ def weigh_changes(
             if origin and (start := culprit(origin)) and start.id in candidate.downstream(layer.id):
                 finding = replace(finding, evidence=f"{finding.evidence}; {origin.evidence}")
         findings.append(with_errors(finding, *sized) if sized else finding)
-    return findings, warnings
+    return Effects(tuple(findings), tuple(warnings), mended if findings else None)
 
 
 def _outputs(graph: Graph, request: Request) -> list[FloatArray | None]:

@@ -14,7 +14,7 @@ from nndump.analysis.diagnosis.explaining import explain_failure, find_hidden_fa
 from nndump.analysis.diagnosis.findings import culprit, heirs
 from nndump.analysis.diagnosis.mixups import find_mixup
 from nndump.analysis.diagnosis.observing import Observation
-from nndump.analysis.diagnosis.rows import layer_rows, output_rows, worse_row
+from nndump.analysis.diagnosis.rows import layer_rows, output_rows, settled, worse_row
 from nndump.analysis.diagnosis.segments import Segment
 from nndump.analysis.diagnosis.trial import Leeway, Trial
 from nndump.analysis.results import Cause, Finding, LayerResult, TensorResult, Verdict
@@ -68,6 +68,24 @@ def inspect(
         effort.progress("Replaying requests", done, len(requests))
         inspector.survey(request)
     return inspector.conclude()
+
+
+def remeasured(
+    seen: Inspection, mended: Graph, requests: Sequence[Request], effort: Effort, baseline: Baseline | None = None
+) -> Inspection:
+    """The same findings, with rows measured against the network that was meant and not the one that was built."""
+    inspector = _Inspector(mended, effort, Leeway(), baseline)
+    for request in requests:
+        inspector.survey(request)
+    rows = {(row.layer.candidate.id, row.slot): row for row in inspector.layers.values() if row.layer.candidate}
+    layers = tuple(
+        replace(rows.get((row.layer.candidate.id, row.slot), row), layer=row.layer)
+        for row in seen.layers
+        if row.layer.candidate
+    )
+    outputs = tuple(row for _, row in inspector.outputs)
+    usable = len(outputs) == len(seen.outputs) and not inspector.problems
+    return replace(seen, outputs=outputs, layers=layers) if usable else seen
 
 
 @dataclass
@@ -131,12 +149,9 @@ class _Inspector:
         self.warnings += [f"{self.graph[i].label} cannot be replayed: {why}." for i, why in self.unsupported.items()]
         if self.nan_trace and not any(finding.cause is Cause.NON_FINITE for finding in findings):
             self.warnings.append(f"the output is not finite: {self.nan_trace}.")
-        for index, (port, row) in enumerate(self.outputs):
-            if row.verdict is Verdict.NOISE and port.layer in self.spoiled[row.request]:
-                self.outputs[index] = port, replace(row, verdict=Verdict.DIFFERENT)
         order = {layer.id: index for index, layer in enumerate(self.graph)}
         return Inspection(
-            tuple(row for _, row in self.outputs),
+            tuple(settled(row, spoiled=port.layer in self.spoiled[row.request]) for port, row in self.outputs),
             _merged(findings),
             tuple(self.layers[port] for port in sorted(self.layers, key=lambda port: (order[port.layer], port.slot))),
             tuple(dict.fromkeys(self.problems + self.warnings)),

@@ -1,12 +1,14 @@
 """Mistakes with a layer's parameters, operands and arithmetic."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from nndump.analysis.diagnosis.mistake import Mistake, with_params
 from nndump.analysis.results import Cause
-from nndump.core import DataType, FloatArray, Graph, Layer, Quantization, TensorInfo
+from nndump.core import DataType, FloatArray, Graph, Layer, Quantization, Tensor, TensorInfo
 from nndump.replay.executor import Kernel, correct
 from nndump.replay.layers import moves_only, sum_length
 
@@ -25,6 +27,10 @@ def _on_outputs(change: Callable[[FloatArray], FloatArray]) -> Kernel:
 
 def _input_quantization(layer: Layer, graph: Graph) -> Quantization | None:
     return graph.info(layer.inputs[0]).quantization if layer.inputs else None
+
+
+def _sides(padding: tuple[int, ...]) -> str:
+    return ",".join(map(str, padding))
 
 
 def dropped_activation(layer: Layer, graph: Graph) -> Iterator[Mistake]:
@@ -52,7 +58,7 @@ def padding_on_wrong_side(layer: Layer, graph: Graph) -> Iterator[Mistake]:
     for variant, padding in variants.items():
         if padding not in tried:
             tried.add(padding)
-            evidence = f"padding (top, bottom, left, right) is applied as {padding}, not {own}"
+            evidence = f"padding is applied as {_sides(padding)}, not {_sides(own)} (top,bottom,left,right)"
             wrong = with_params(layer, padding=padding)
             yield Mistake(Cause.PARAMETERS, evidence, wrong, rare=variant.startswith("only"), variant=variant)
 
@@ -95,6 +101,28 @@ def wrong_sampling(layer: Layer, graph: Graph) -> Iterator[Mistake]:
             yield Mistake(Cause.PARAMETERS, evidence, wrong)
     other = "NearestNeighbor" if layer.params["method"] == "Bilinear" else "Bilinear"
     yield Mistake(Cause.PARAMETERS, f"it resizes by {other}", with_params(layer, method=other), rare=True)
+
+
+def ignored_dilation(layer: Layer, graph: Graph) -> Iterator[Mistake]:
+    if "weights" not in layer.weights or max(dilation := layer.params.get("dilation", (1, 1))) == 1:
+        return
+    weights = layer.weights["weights"]
+    sizes, padding = weights.shape[1:3], layer.params["padding"]
+    spans = [(size - 1) * step + 1 for size, step in zip(sizes, dilation, strict=True)]
+    # The dense kernel sits in the dilated one's window: at its start, or centred if the padding was worked out anew.
+    for variant, share in (("padding kept", 0), ("padding worked out", 2 if any(padding) else 0)):
+        data = np.zeros((weights.shape[0], *spans, weights.shape[3]))
+        top, left = ((span - size) // share if share else 0 for span, size in zip(spans, sizes, strict=True))
+        data[:, top : top + sizes[0], left : left + sizes[1]] = weights.real
+        wrong = replace(with_params(layer, dilation=(1, 1)), weights={**layer.weights, "weights": Tensor(data)})
+        yield Mistake(Cause.PARAMETERS, "the dilation is ignored", wrong, variant=variant)
+
+
+def wrong_shift(layer: Layer, graph: Graph) -> Iterator[Mistake]:
+    if "weights" in layer.weights and layer.outputs[0].quantization:
+        for factor, effect in ((2.0, "doubled"), (0.5, "halved")):
+            evidence = f"values are {effect}, as by a requantization shift that is off by one"
+            yield Mistake(Cause.GAIN, evidence, layer, _on_outputs(partial(np.multiply, factor)), rare=True)
 
 
 def ignored_beta(layer: Layer, graph: Graph) -> Iterator[Mistake]:
@@ -161,6 +189,8 @@ MISTAKES = (
     wrong_sampling,
     float16_overflow,
     wrong_padding_value,
+    ignored_dilation,
+    wrong_shift,
     ignored_beta,
     wrong_input_zero_point,
     ignored_output_zero_point,

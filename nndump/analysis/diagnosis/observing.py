@@ -55,7 +55,8 @@ class Observation:
 
     @cached_property
     def logged(self) -> dict[Port, Reading]:
-        stored = {port: one for port, one in self.request.layers.items() if self.graph[port.layer].type != "Input"}
+        computed = {layer.id for layer in self.graph if layer.type != "Input"}
+        stored = {port: one for port, one in self.request.layers.items() if port.layer in computed}
         return {port: reading for port, one in stored.items() if (reading := self._read(one, port, whole=True))}
 
     @cached_property

@@ -6,10 +6,10 @@ from functools import lru_cache
 
 from nndump.analysis.diagnosis.borrowing import borrow, dumped_in_float
 from nndump.analysis.diagnosis.contrast import contrast
-from nndump.analysis.diagnosis.effects import weigh_changes
+from nndump.analysis.diagnosis.effects import Effects, weigh_changes
 from nndump.analysis.diagnosis.effort import Effort
 from nndump.analysis.diagnosis.findings import besides, described, is_explained
-from nndump.analysis.diagnosis.inspection import Inspection
+from nndump.analysis.diagnosis.inspection import Inspection, remeasured
 from nndump.analysis.diagnosis.judging import has_model, judge
 from nndump.analysis.diagnosis.observing import Observation
 from nndump.analysis.diagnosis.precision import beyond_precision
@@ -17,7 +17,7 @@ from nndump.analysis.diagnosis.ruling import Evidence, rule, with_other_inputs
 from nndump.analysis.diagnosis.sides import Sides
 from nndump.analysis.networks import align
 from nndump.analysis.results import Finding, NetworkResult, Verdict
-from nndump.core import FloatArray, Network, Port, Progress, Request, no_progress
+from nndump.core import FloatArray, Graph, Network, Port, Progress, Request, no_progress
 
 _SAMPLED = 4  # Requests on which two networks' precision is compared.
 
@@ -54,7 +54,8 @@ class _Diagnosis:
     warnings: list[str] = field(default_factory=list)
 
     def gather(self) -> Evidence:
-        changes = self._changes()
+        effects = self._changes()
+        changes, self.warnings = list(effects.findings), list(effects.warnings)
         both_own = has_model(self.reference) and has_model(self.candidate)
         if not both_own and not changes:
             self._lend_model()
@@ -66,7 +67,7 @@ class _Diagnosis:
             return Evidence(self.candidate, tuple(changes + contrasted), tuple(self.warnings))
 
         assert sides is not None
-        ours = self._judge_candidate(sides)
+        ours = self._judge_candidate(sides, effects.mended)
         theirs = judge(
             self.reference,
             [request for request, _ in self.requests],
@@ -86,12 +87,11 @@ class _Diagnosis:
         replayed = _replayed(theirs, ours, number) if trusted else frozenset()
         return Evidence(self.candidate, tuple(findings), warnings, layers, replayed)
 
-    def _changes(self) -> list[Finding]:
+    def _changes(self) -> Effects:
         if not self.reference.graph or not self.candidate.graph:
-            return []
+            return Effects()
         alignment = align(self.reference.graph, self.candidate.graph)
-        changes, self.warnings = weigh_changes(self.reference.graph, self.candidate.graph, alignment, self.requests)
-        return changes
+        return weigh_changes(self.reference.graph, self.candidate.graph, alignment, self.requests)
 
     def _lend_model(self) -> None:
         """A side with no model of its own is judged by the other's."""
@@ -108,7 +108,7 @@ class _Diagnosis:
         else:
             self.reference, self.requests = lent, list(zip(lent.requests, own, strict=True))
 
-    def _judge_candidate(self, sides: Sides) -> Inspection:
+    def _judge_candidate(self, sides: Sides, mended: Graph | None) -> Inspection:
         partner = {ours: theirs for theirs, ours in self.requests}
 
         @lru_cache(maxsize=2)
@@ -117,7 +117,8 @@ class _Diagnosis:
             return {ours: values[theirs] for ours, theirs in sides.alignment.ports.items() if theirs in values}
 
         unquantized = dumped_in_float(self.candidate)
-        return judge(self.candidate, list(partner), self.effort, unquantized=unquantized, baseline=baseline)
+        seen = judge(self.candidate, list(partner), self.effort, unquantized=unquantized, baseline=baseline)
+        return remeasured(seen, mended, list(partner), self.effort, baseline) if mended and seen.layers else seen
 
     def _gap(self, sides: Sides) -> Finding | None:
         for theirs, ours in [pair for pair in self.requests if pair[1].number not in self.other_inputs][-_SAMPLED:]:

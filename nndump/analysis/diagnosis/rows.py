@@ -1,16 +1,18 @@
 """The rows of a result: one for each output of each request, and one for each logged layer."""
 
 from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from nndump.analysis.diagnosis.observing import Observation
+from nndump.analysis.diagnosis.segments import stored_info
 from nndump.analysis.diagnosis.trial import Trial
 from nndump.analysis.results import LayerRef, LayerResult, TensorResult, Verdict
 from nndump.analysis.tensors.metrics import absolute_error, measure
 from nndump.core import FloatArray, Port, Request, StoredTensor, Tensor
-from nndump.replay.jitter import rms
+from nndump.replay.jitter import last_place, rms
 
 RULE = "replay"
 
@@ -32,15 +34,15 @@ def output_rows(seen: Observation, unchecked: Container[int], observe: Observe) 
             yield port, row(Verdict.INCOMPLETE, note="an input is missing" if lacking else "a layer cannot be replayed")
             continue
         reading, expected = seen.outputs[index], replayed.values[port]
-        allowed: FloatArray | float = np.inf
+        info = seen.graph.info(port)
+        allowed = last_place(stored_info(seen.graph, port), expected, reading.digits)
         if trial and port in trial.observed:
             # Two outputs of one tensor have one trial, which saw only the first.
             own = trial if trial.observed[port] is reading else trial.observing({port: reading})
-            verdict, allowed = own.verdicts[port], own.band.peak_edge(own.targets.index(port))
+            verdict = own.verdicts[port]
         else:
             exact = reading.prints_as(expected, absolute_error(expected, reading.values))
             verdict = Verdict.SAME if exact else Verdict.NOISE
-        info = seen.graph.info(port)
         metrics = measure(expected, reading.values, allowed, info.step, missing=reading.missing)
         reference = StoredTensor(f"Output{index}", info, partial(_replayed, observe, request, port))
         yield port, row(verdict, metrics, reference=reference)
@@ -51,6 +53,15 @@ def _replayed(observe: Observe, request: Request, port: Port) -> Tensor:
     trial = seen.output_trial
     replayed = trial.baseline if trial and port in trial.observed else seen.replayed
     return Tensor.from_real(replayed.values[port], seen.graph.info(port))
+
+
+def settled(row: TensorResult, *, spoiled: bool) -> TensorResult:
+    """An output's row, once it is known whether a fault reaches it. If none does, no element is a mismatch."""
+    if row.verdict is not Verdict.NOISE or not row.metrics:
+        return row
+    if spoiled:
+        return replace(row, verdict=Verdict.DIFFERENT)
+    return replace(row, metrics=replace(row.metrics, mismatches=0))
 
 
 def layer_rows(

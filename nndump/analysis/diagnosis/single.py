@@ -8,14 +8,14 @@ import numpy as np
 
 from nndump.analysis.diagnosis import delegating
 from nndump.analysis.diagnosis.borrowing import borrow
-from nndump.analysis.diagnosis.effects import weigh_changes
+from nndump.analysis.diagnosis.effects import Effects, weigh_changes
 from nndump.analysis.diagnosis.effort import Effort
 from nndump.analysis.diagnosis.findings import besides, reaches
-from nndump.analysis.diagnosis.inspection import Inspection, inspect
+from nndump.analysis.diagnosis.inspection import Inspection, remeasured
 from nndump.analysis.diagnosis.judging import has_model, judge
 from nndump.analysis.diagnosis.observing import Observation
-from nndump.analysis.diagnosis.rows import RULE
-from nndump.analysis.networks import align, undo
+from nndump.analysis.diagnosis.rows import RULE, settled
+from nndump.analysis.networks import align
 from nndump.analysis.results import Cause, Finding, NetworkResult, Verdict
 from nndump.core import Graph, Network, NndumpError
 from nndump.core.wording import count
@@ -64,17 +64,14 @@ def _against_source(network: Network, source: Source, seen: Inspection, effort: 
         note = f"network {network.id} is no part of {source.path}, so they were not compared."
         return replace(seen, warnings=(*seen.warnings, note), lacks_data=True)
     requests = [(None, request) for request in network.requests]
-    changes, warnings = weigh_changes(source.graph, graph, alignment, requests) if compare else ([], [])
-    rows = list(seen.outputs)
-    if changes and (mended := undo(source.graph, graph, alignment, changes)):
-        # The outputs are measured against what the model meant, and not against the network that it became.
-        meant = inspect(mended, [replace(one, layers={}) for one in network.requests], replace(effort, budget=0))
-        rows = list(meant.outputs) if len(meant.outputs) == len(rows) else rows
-    for index, row in enumerate(rows):
-        if row.verdict is Verdict.NOISE and any(reaches(change, graph, row) for change in changes):
-            rows[index] = replace(row, verdict=Verdict.DIFFERENT)
-    findings = besides(changes, seen.findings)
-    seen = replace(seen, outputs=tuple(rows), findings=tuple(findings), warnings=(*seen.warnings, *warnings))
+    effects = weigh_changes(source.graph, graph, alignment, requests) if compare else Effects()
+    if effects.mended:
+        seen = remeasured(seen, effects.mended, network.requests, effort)
+    rows = [
+        settled(row, spoiled=any(reaches(change, graph, row) for change in effects.findings)) for row in seen.outputs
+    ]
+    findings = besides(effects.findings, seen.findings)
+    seen = replace(seen, outputs=tuple(rows), findings=tuple(findings), warnings=(*seen.warnings, *effects.warnings))
     if not seen.unsupported or not source.runtime:
         return seen
 
