@@ -16,6 +16,8 @@ def headline(comparison: Comparison) -> str:
     if blamed := list(dict.fromkeys((each.network, layer_name(each.layer)) for each in findings if each.layer)):
         return f"The error starts at {blamed[0][1] if len(blamed) == 1 else count(len(blamed), 'layer')}."
     wrong = sum(tensor.verdict is Verdict.DIFFERENT for tensor in comparison.tensors)
+    if wrong == len(comparison.tensors) == 1:
+        return "The values differ by more than noise."
     if verdict is Verdict.DIFFERENT:
         tally = f"{wrong:,} of {count(len(comparison.tensors), 'tensor')} {'differs' if wrong == 1 else 'differ'}"
         return f"{tally} by more than noise." if wrong else "The difference is more than noise."

@@ -61,7 +61,7 @@ function drawPanel() {
   };
   const item = state.items.get(state.key);
   $("#panel").replaceChildren();
-  if (item) fill($("#panel"), {}, panelFor(item, state.view, showView));
+  if (item) fill($("#panel"), {}, panelFor(item, state.view, showView, state.items.get(item.symptom)));
 }
 
 function drawChart() {

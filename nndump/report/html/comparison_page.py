@@ -1,9 +1,10 @@
 """The page of `diff` and `check`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from nndump.analysis.results import Comparison, Finding, Verdict
+from nndump.analysis.results import Cause, Comparison, Finding, Verdict
 from nndump.analysis.timing_results import Timing
 from nndump.report.claims import headline
 from nndump.report.comparison_words import details, layer_name, statement
@@ -13,6 +14,11 @@ from nndump.report.html.timing_parts import add_times, timing_section
 from nndump.report.html.values import add_details
 from nndump.report.html.views import tensor_figures
 
+_STRUCTURAL = (Cause.PARAMETERS, Cause.WIRING, Cause.LAYOUT, Cause.WEIGHT_LAYOUT, Cause.SHIFT, Cause.STALE)
+# The first group is kept: an index, a shape, a guid or a position.
+_NUMBER = re.compile(
+    r"(\[[\d, ]*\]|#\d+|\b(?:channel|axis|request|layer|index) \d+)|(?<![\w.])[-+]?\d(?:[\d,.]*\d)?(?:e[-+]?\d+)?(?!\w)"
+)
 _FIGURES = ("Largest error", "Mismatches", "SQNR", "Cosine", "Top k", "Not finite", "Missing")
 
 
@@ -22,7 +28,11 @@ def comparison_page(
     """`timings` are keyed by position in `comparison.networks`, and `warnings` are added to the comparison's."""
     networks = [NetworkBench(index, network, values) for index, network in enumerate(comparison.networks)]
     unreadable = add_details([wanted for network in networks for wanted in network.wanted])
-    findings = [_claim(finding, each, len(networks) > 1) for each in networks for finding in each.network.findings]
+    findings = [
+        _claim(finding if values else _without_values(finding), each, len(networks) > 1)
+        for each in networks
+        for finding in each.network.findings
+    ]
     sections = [_tensors(networks)] if comparison.tensors else []
     for index, timing in timings.items():
         each = networks[index]
@@ -30,7 +40,9 @@ def comparison_page(
         keys = add_times(each.items, timing, each.network.graph)
         sections.append(timing_section(timing, f"profile-{index}", title, index, keys))
     verdicts = [network.verdict for network in comparison.networks]
-    rules = dict.fromkeys(network.rule for network in comparison.networks if network.rule)
+    rules = dict.fromkeys(
+        network.rule for network in comparison.networks if network.rule and network.verdict is not Verdict.SAME
+    )
     return Page(
         comparison.command,
         filled(("reference", comparison.reference), ("candidate", comparison.candidate)),
@@ -45,6 +57,16 @@ def comparison_page(
         sections,
         list(dict.fromkeys([*comparison.warnings, *warnings, *unreadable])),
     )
+
+
+def _without_values(finding: Finding) -> Finding:
+    """Evidence may quote an element, as in `bias at [2] is 0, not 0.001`."""
+    evidence = (
+        finding.evidence
+        if finding.cause in _STRUCTURAL
+        else _NUMBER.sub(lambda match: match[1] or "…", finding.evidence)
+    )
+    return replace(finding, evidence=evidence, candidates=tuple(map(_without_values, finding.candidates)))
 
 
 def _claim(finding: Finding, network: NetworkBench, several: bool) -> Claim:
@@ -76,4 +98,4 @@ def _tensors(networks: Sequence[NetworkBench]) -> Section:
         for each, tensor in sorted(tensors, key=lambda pair: by_severity(pair[1]))
     ]
     columns = ("Tensor", "Network", "Request", "Verdict", *(f">{name}" for name in _FIGURES), "Note")
-    return Section("tensors", "Tensors", "the worst verdict first, in real units", [Listing.of("", columns, rows)])
+    return Section("tensors", "Tensors", "the worst first, in real units", [Listing.of("", columns, rows)])

@@ -1,10 +1,10 @@
 """One compared network as a graph, a chart and a panel."""
 
 from functools import partial
-from typing import Any
 
 from nndump.analysis.placing import bound_layers, channel_axes, constant_layers, drawn_layer, relative, tensor_error
 from nndump.analysis.results import LayerRef, LayerResult, NetworkResult, TensorResult, Verdict
+from nndump.core import Graph, Layer
 from nndump.report.comparison_words import layer_name
 from nndump.report.html.layers import drawing, layer_items, layer_key
 from nndump.report.html.parts import MAX_ROWS, Bench, Item, Target, for_script
@@ -18,8 +18,9 @@ _MAYBE_WEIGHTS = "With no network these values cannot be told from weights, so t
 _WITHHELD = "Tensor values were left out of this page."
 
 
-def by_severity(tensor: TensorResult) -> int:
-    return -list(Verdict).index(tensor.verdict)
+def by_severity(tensor: TensorResult) -> tuple[int, float]:
+    error = tensor_error(tensor) if tensor.verdict is Verdict.DIFFERENT else 0
+    return -list(Verdict).index(tensor.verdict), -(error or 0)
 
 
 class NetworkBench:
@@ -35,11 +36,12 @@ class NetworkBench:
         self.bound = bound_layers(graph) if graph else {}
         self.wanted: list[Wanted] = []
         self.targets: dict[int, Target] = {}  # By the id() of a TensorResult, which may equal another.
+        self.tensors = sorted(network.tensors, key=by_severity)[:MAX_ROWS]
         self._mark_findings()
         # Layers of one request are read together, so that it is replayed once.
         for layer in sorted(network.layers, key=lambda layer: layer.request or 0):
             self._add_layer(layer)
-        for tensor in sorted(network.tensors, key=by_severity)[:MAX_ROWS]:
+        for tensor in self.tensors:
             self._add_tensor(tensor)
 
     def item(self, layer: LayerRef) -> Item:
@@ -49,14 +51,17 @@ class NetworkBench:
         return self.items.setdefault(key, {"key": key, "title": printable(layer_name(layer))})
 
     def _mark_findings(self) -> None:
+        graph = self.network.graph
         blamed = [finding.layer for finding in self.network.findings if finding.layer]
         origins = [drawn.id for layer in blamed if (drawn := drawn_layer(self.network, layer))]
-        for layer_id in self.network.graph.downstream(*origins) if self.network.graph else ():
+        for layer_id in graph.downstream(*origins) if graph else ():
             self.items.get(layer_key(layer_id), {})["state"] = "after"
         suspects = [other.layer for finding in self.network.findings for other in finding.candidates if other.layer]
         for state, layers in (("suspect", suspects), ("origin", blamed)):
             for layer in layers:
                 self.item(layer)["state"] = state
+                if graph and (drawn := drawn_layer(self.network, layer)):
+                    self.item(layer)["symptom"] = self._symptom(drawn, graph)
 
     def _add_layer(self, layer: LayerResult) -> None:
         item, drawn = self.item(layer.layer), drawn_layer(self.network, layer.layer)
@@ -73,10 +78,9 @@ class NetworkBench:
         layer = self.bound.get(tensor.name)
         key = layer_key(layer.id) if layer else f"tensor-{tensor.name}"
         item = self.items.setdefault(key, {"key": key, "title": printable(tensor.name)})
-        first = not any(target.key == key for target in self.targets.values())
+        first = "view" not in item
         self.targets[id(tensor)] = Target(self.index, key, len(item.get("views", ())))
-        if first:
-            item["view"] = self.targets[id(tensor)].view
+        item.setdefault("view", self.targets[id(tensor)].view)
         view = tensor_view(tensor)
         self._add_view(item, view, tensor_error(tensor))
         reference, candidate = tensor.reference, tensor.candidate
@@ -107,21 +111,23 @@ class NetworkBench:
     def _point(self, layer: LayerResult) -> Item:
         item = self.item(layer.layer)
         errors = {"local": layer.local_error, "accumulated": layer.accumulated_error, "band": layer.band}
-        point: dict[str, Any] = {name: for_script(relative(error, layer)) for name, error in errors.items()}
+        point: Item = {name: for_script(relative(error, layer)) for name, error in errors.items()}
         tick = "" if layer.layer.candidate_guid is None else f"#{layer.layer.candidate_guid}"
         return point | {"key": item["key"], "tick": tick, "fault": item.get("state") == "origin"}
 
     def _focus(self) -> str:
-        """The first origin, or else the worst tensor, an output if there is a choice."""
+        """The first origin, or else the worst tensor: an input only if it is wrong, since the rest follows from it."""
         marked = [key for state in ("origin", "suspect") for key in self.items if self.items[key].get("state") == state]
-        tensors = sorted(
-            (tensor for tensor in self.network.tensors if id(tensor) in self.targets),
-            key=lambda tensor: (by_severity(tensor), tensor.name.startswith("Input") == (not self._inputs_differ())),
-        )
-        return next(iter([*marked, *(self.targets[id(tensor)].key for tensor in tensors), *self.items]), "")
+        inputs = [tensor for tensor in self.tensors if tensor.name.startswith("Input")]
+        outputs = [tensor for tensor in self.tensors if not tensor.name.startswith("Input")]
+        wrong = [tensor for tensor in inputs if tensor.verdict is Verdict.DIFFERENT]
+        return next(iter([*marked, *(self.targets[id(tensor)].key for tensor in wrong + outputs), *self.items]), "")
 
-    def _inputs_differ(self) -> bool:
-        return any(finding.cause == "input" for finding in self.network.findings)
+    def _symptom(self, layer: Layer, graph: Graph) -> str | None:
+        """The key of the worst output that the layer feeds."""
+        fed = graph.downstream(layer.id) - {layer.id}
+        outputs = (self.bound.get(tensor.name) for tensor in self.tensors)
+        return next((layer_key(output.id) for output in outputs if output and output.id in fed), None)
 
     def bench(self) -> Bench:
         network, focus = self.network, self._focus()

@@ -3,11 +3,15 @@
 const bytes = (base64) => Uint8Array.from(atob(base64), (char) => char.charCodeAt(0));
 const MISSING_RGB = [140, 146, 156];
 const NOT_FINITE_RGB = [255, 61, 216];
+const MOSAIC_HEIGHT = 260;
 
-/** How many tiles across bring a mosaic nearest to a frame of 3 by 2. */
+/** How many tiles across draw them largest in a frame of 3 by 2, preferring a last row that is full. */
 function tilesAcross([tiles, rows, columns]) {
-  const cell = (across) => Math.min(3 / (across * columns), 2 / (Math.ceil(tiles / across) * rows));
-  return Array.from({ length: tiles }, (_, index) => index + 1).reduce((a, b) => (cell(b) >= cell(a) ? b : a));
+  const merit = (across) => {
+    const down = Math.ceil(tiles / across);
+    return Math.min(3 / (across * columns), 2 / (down * rows)) * (tiles / (across * down));
+  };
+  return Array.from({ length: tiles }, (_, index) => index + 1).reduce((a, b) => (merit(b) >= merit(a) ? b : a));
 }
 
 function heatmap(title, map, scaleName, detail) {
@@ -15,13 +19,14 @@ function heatmap(title, map, scaleName, detail) {
   const [levels, color, across] = [bytes(map.levels), scale(scaleName), tilesAcross(detail.shape)];
   const marks = { [DATA.levels]: [MISSING_RGB, "missing"], [DATA.levels + 1]: [NOT_FINITE_RGB, "NaN or infinite"] };
   const share = (level) => level / (DATA.levels - 1);
+  const aspect = clamp(columns / rows, 0.75, 8);
   const tile = (index) => {
     const canvas = html("canvas", { width: columns, height: rows });
     const image = new ImageData(columns, rows);
     const own = levels.subarray(index * rows * columns).subarray(0, detail.cells);
     own.forEach((level, at) => image.data.set([...(marks[level]?.[0] ?? color(share(level))), 255], at * 4));
     canvas.getContext("2d").putImageData(image, 0, 0);
-    canvas.style.aspectRatio = clamp(columns / rows, 0.75, 8);
+    canvas.style.aspectRatio = aspect;
     canvas.onpointermove = ({ offsetX, offsetY }) => {
       const [row, column] = [(offsetY / canvas.clientHeight) * rows, (offsetX / canvas.clientWidth) * columns];
       const level = own[Math.floor(row) * columns + Math.floor(column)];
@@ -34,7 +39,9 @@ function heatmap(title, map, scaleName, detail) {
   const mosaic = html("div", { class: "mosaic", role: "img", "aria-label": `${title} heatmap` });
   mosaic.style.gridTemplateColumns = `repeat(${across}, 1fr)`;
   mosaic.append(...Array.from({ length: tiles }, (_, index) => tile(index)));
-  return html("figure", {}, html("h4", {}, title), mosaic, ramp(scaleName, figure(map.low), figure(map.high)));
+  const style = `max-width: ${(MOSAIC_HEIGHT * aspect * across) / Math.ceil(tiles / across)}px`;
+  const key = map.low < map.high ? ramp(scaleName, figure(map.low), figure(map.high)) : note(`All ${figure(map.low)}.`);
+  return html("figure", { style }, html("h4", {}, title), mosaic, key);
 }
 
 /** `heights` run from 0 to 1. */
@@ -67,14 +74,14 @@ function histogram({ counts, limit, caption }) {
   const tips = (at) => `${counts[at].toLocaleString("en")} from ${edge(at)} to ${edge(at + 1)}`;
   const heights = counts.map((number) => Math.log1p(number) / most);
   const ends = limit ? [edge(0), "0", edge(counts.length)] : ["0"];
-  return bars("Histogram of errors", heights, tips, () => false, ends, caption);
+  return bars("Histogram of errors", heights, tips, () => true, ends, caption);
 }
 
 function worstElements(rows) {
   const row = (tag, cells) => html("tr", {}, cells.map((cell, at) => html(tag, { class: at ? "right" : null }, cell)));
   const head = row("th", ["Index", "Reference", "Candidate", "Error"]);
   const table = html("table", { class: "tight" }, head, rows.map((cells) => row("td", cells)));
-  return html("figure", { class: "worst" }, html("h4", {}, "Worst elements"), rows.length ? table : note("None differs."));
+  return html("figure", { class: "worst" }, html("h4", {}, "Worst elements"), table);
 }
 
 function detailView(detail) {
@@ -94,7 +101,9 @@ function detailView(detail) {
       marked(DATA.levels) && swatch("", "missing", css(MISSING_RGB)),
       marked(DATA.levels + 1) && swatch("", "NaN or infinite", css(NOT_FINITE_RGB)),
     ),
-    html("div", { class: "thirds" }, channelChart(detail.bars), histogram(detail.histogram), worstElements(detail.worst)),
+    detail.worst.length
+      ? html("div", { class: "thirds" }, channelChart(detail.bars), histogram(detail.histogram), worstElements(detail.worst))
+      : note("No element differs."),
   ];
 }
 
@@ -102,7 +111,15 @@ function factList(rows, kind) {
   return html("dl", { class: kind }, rows.map(([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value))));
 }
 
-function panelFor(item, viewIndex, showView) {
+/** For a layer with no values of its own: the output at which its error was seen. */
+function symptom(output) {
+  const view = output.views[output.view];
+  const title = html("h3", {}, html("small", {}, "Seen at "), output.title);
+  const header = html("header", {}, title, pill(view.verdict), html("span", { class: "aside" }, view.label));
+  return html("div", { class: "symptom" }, header, factList(view.figures, "figures"), view.detail && detailView(view.detail));
+}
+
+function panelFor(item, viewIndex, showView, output) {
   const views = item.views ?? [];
   const view = views[viewIndex];
   const options = views.map((each, at) => html("option", { selected: at === viewIndex ? "" : null }, each.label));
@@ -124,5 +141,6 @@ function panelFor(item, viewIndex, showView) {
       { class: "groups" },
       (item.groups ?? []).map(([title, rows]) => html("div", {}, html("h4", {}, title), factList(rows, "facts"))),
     ),
+    output && !view?.detail && symptom(output),
   ];
 }

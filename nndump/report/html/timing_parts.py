@@ -48,11 +48,7 @@ def timing_section(timing: Timing, name: str, title: str, network: int, keys: di
         ]
         for row in timing.ranked
     ]
-    groups = {
-        "type": timing.types,
-        "backend": timing.backends,
-        "kernel": timing.kernels,
-    }
+    groups = {"type": timing.types, "backend": timing.backends, "kernel": timing.kernels}
     listings = [
         Listing.of("By layer", ("Layer", "Backend", ">Median", ">Range", ">Share", ">MACs"), rows),
         *(_groups(f"By {noun}", noun.title(), group, timing) for noun, group in groups.items()),

@@ -86,7 +86,7 @@ def _encoded(found: Detail) -> Item:
         },
         "histogram": {
             "counts": found.histogram.counts,
-            "limit": for_script(found.histogram.limit),
+            "limit": found.histogram.limit,
             "caption": "Log counts" + (f"; leaves out {' and '.join(left_out)}." if left_out else "."),
         },
         "worst": [
@@ -102,21 +102,22 @@ def _encoded_map(heatmap: Heatmap) -> Item:
 
 
 def _map_caption(maps: Heatmaps, channels: ChannelErrors) -> str:
-    sentences = [f"A tile for each channel (axis {channels.axis})." if maps.channels else "Elements in rows."]
+    sentences = [
+        f"A tile for each channel (axis {channels.axis})." if maps.channels else "Elements in stored order, row by row."
+    ]
     if (maps.reference.low, maps.reference.high) != (maps.candidate.low, maps.candidate.high):
         sentences.append("The two sides have different scales.")
     thinning = []
     if 0 < len(maps.channels) < channels.channels:
         thinning.append(f"the worst {len(maps.channels)} of {count(channels.channels, 'channel')}")
     if maps.planes > 1:
-        thinning.append(f"the worst of {maps.planes:,} batches")
+        thinning.append(f"the worst of {maps.planes:,} planes along the leading axes")
     if maps.block != (1, 1):
         thinning.append(f"the worst element of each {maps.block[0]}x{maps.block[1]} block")
     return " ".join(sentences) + (f" Thinned for size: {', '.join(thinning)}." if thinning else "")
 
 
 def _channel_caption(channels: ChannelErrors) -> str:
-    if not np.any(channels.rms > 0):
-        return "No channel differs."
+    largest = figure(float(np.fmax.reduce(channels.rms)))
     thinned = f" Thinned for size: the worst of each {channels.group}." if channels.group > 1 else ""
-    return f"RMS; channel {channels.worst} is worst, at {figure(float(np.nanmax(channels.rms)))}.{thinned}"
+    return f"RMS; channel {channels.worst} is worst, at {largest}.{thinned}"

@@ -1,5 +1,7 @@
 """What was measured at a layer or a tensor, for the panel."""
 
+import math
+
 from nndump.analysis.placing import in_steps, relative
 from nndump.analysis.results import LayerResult, TensorResult
 from nndump.core import Array, FloatArray, StoredTensor
@@ -14,7 +16,9 @@ def request_label(number: int | None) -> str:
 def layer_view(layer: LayerResult, several_outputs: bool) -> Item:
     def error(value: float | None) -> str:
         steps = in_steps(value, layer.step)
-        amount = figure(value) if steps is None else f"{figure(steps)} steps"
+        amount = figure(value) if steps is None else _steps(steps)
+        if value is not None and not math.isfinite(value):
+            return "not finite"
         return f"{amount} ({percent(relative(value, layer))})" if value else figure(value)
 
     slot = f"output {layer.slot}" if several_outputs else ""
@@ -44,7 +48,7 @@ def tensor_figures(tensor: TensorResult) -> dict[str, str]:
     metrics = tensor.metrics
     if metrics is None:
         return {}
-    steps = f" ({figure(metrics.max_error_steps)} steps)" if metrics.max_error_steps else ""
+    steps = f" ({_steps(metrics.max_error_steps)})" if metrics.max_error_steps else ""
     not_finite = (metrics.reference_nan + metrics.reference_inf, metrics.candidate_nan + metrics.candidate_inf)
     return {
         "Largest error": figure(metrics.max_abs_error) + steps,
@@ -55,6 +59,10 @@ def tensor_figures(tensor: TensorResult) -> dict[str, str]:
         "Not finite": "{:,} reference, {:,} candidate".format(*not_finite) if any(not_finite) else "",
         "Missing": count(metrics.missing, "element") if metrics.missing else "",
     }
+
+
+def _steps(steps: float) -> str:
+    return "1 step" if figure(steps) == "1" else f"{figure(steps)} steps"
 
 
 def tensor_values(reference: StoredTensor, candidate: StoredTensor) -> tuple[FloatArray, FloatArray, Array | None]:
