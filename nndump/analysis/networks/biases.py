@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from nndump.analysis.networks.weights import Explanation, Weights, agree, disagreeing, explain, which_channels
+from nndump.analysis.networks.differences import which_channels
+from nndump.analysis.networks.precision import agree, disagreeing
+from nndump.analysis.networks.weights import Explanation, Weights, explain
 from nndump.analysis.results import Cause
 from nndump.core import Layer, Tensor
 

@@ -13,8 +13,9 @@ from nndump.analysis.networks.draft import Change, Draft
 from nndump.analysis.networks.kinds import TRANSPOSES
 from nndump.analysis.networks.links import Route
 from nndump.analysis.networks.parameters import changed_parameters
+from nndump.analysis.networks.precision import agree
 from nndump.analysis.networks.probing import View
-from nndump.analysis.networks.weights import Explanation, Weights, agree, explain
+from nndump.analysis.networks.weights import Explanation, Weights, explain
 from nndump.analysis.results import Cause
 from nndump.core import Graph, Layer, Tensor
 

@@ -9,8 +9,7 @@ from nndump.analysis.networks.kinds import WINDOWED, clamp_bounds, title
 from nndump.core import Layer
 
 _NAMES = {
-    "padding": "padding",
-    "half_pixel": "half-pixel centres",
+    "half_pixel": "half-pixel",
     "align_corners": "align-corners",
     "eps": "epsilon",
     "layout": "data layout",

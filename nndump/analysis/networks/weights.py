@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from itertools import permutations
 
 import numpy as np
-import numpy.typing as npt
 
+from nndump.analysis.networks.differences import describe, which_channels
+from nndump.analysis.networks.precision import agree, by_channel, steps_of, stored_like
 from nndump.analysis.results import Cause
-from nndump.core import Array, DataType, FloatArray, Quantization, Tensor, TensorInfo
-from nndump.core.wording import count, ranges
+from nndump.core import Array, DataType, FloatArray, Quantization, Tensor
+from nndump.core.wording import count
 
-_SLACK = 1.02  # Converters round in float32, and nudge a range so that zero is exact.
 _LAYOUTS = {"Convolution2d": "OHWI", "TransposeConvolution2d": "OHWI", "DepthwiseConvolution2d": "1HWC"}
 
 
@@ -43,42 +43,6 @@ class Weights:
         return Tensor(self.actual.data, replace(self.actual.info, quantization=quantization))
 
 
-def disagreeing(expected: Tensor, actual: Tensor) -> npt.NDArray[np.bool_]:
-    """Where the real values differ by more than the two sides' rounding explains."""
-    first, second = expected.real, actual.real
-    steps = [_steps(tensor) for tensor in (expected, actual)]
-    # On one grid, both sides round alike, so a whole step is a change.
-    allowed = np.where(np.isclose(steps[0], steps[1], rtol=1e-6, atol=0), steps[0] / 2, (steps[0] + steps[1]) / 2 * _SLACK)
-    with np.errstate(all="ignore"):
-        gap = np.abs(first - second)
-        wrong = ~(gap <= allowed + 4 * DataType.FLOAT32.epsilon * np.abs(first))
-        if wrong.any():
-            wrong &= ~((first == second) | (np.isnan(first) & np.isnan(second)))
-            epsilon = max(_epsilon(expected), _epsilon(actual))
-            wrong &= ~(gap <= allowed + epsilon * np.maximum(np.abs(first), 2.0**-14) * 0.51)
-    return np.asarray(wrong)
-
-
-def _steps(tensor: Tensor) -> FloatArray:
-    quantization = tensor.info.quantization
-    return np.abs(quantization.scale_array(len(tensor.shape))) if quantization else np.zeros(())
-
-
-def _epsilon(tensor: Tensor) -> float:
-    """A float32 tensor that was once stored as float16 is only as fine as that."""
-    if tensor.dtype is DataType.FLOAT32 and np.array_equal(tensor.data.astype(np.float16), tensor.data):
-        return DataType.FLOAT16.epsilon
-    return tensor.dtype.epsilon
-
-
-def agree(expected: Tensor, actual: Tensor) -> bool:
-    if expected.shape != actual.shape:
-        return False
-    if expected.info == actual.info and np.array_equal(expected.data, actual.data):
-        return True
-    return not disagreeing(expected, actual).any()
-
-
 def explain(pair: Weights) -> Explanation | None:
     """None if the tensors agree."""
     if agree(pair.expected, pair.actual):
@@ -89,33 +53,11 @@ def explain(pair: Weights) -> Explanation | None:
             for explanation in hypothesis(pair):
                 if agree(pair.expected, explanation.mended):
                     return explanation
-    return Explanation(Cause.WEIGHTS, _describe(pair), stored_like(pair.expected, pair.actual, pair.channel_axis))
-
-
-def stored_like(expected: Tensor, actual: Tensor, axis: int = 0) -> Tensor:
-    """The reference's values in the candidate's precision."""
-    if expected.dtype is actual.dtype:
-        return expected
-    if actual.info.quantization is None or not np.isfinite(expected.real).all():
-        return Tensor.from_real(expected.real, TensorInfo(expected.shape, actual.dtype))
-    if expected.shape == actual.shape:
-        kept = Tensor.from_real(expected.real, actual.info)
-        if agree(expected, kept) and _steps(actual).max() <= np.abs(expected.real).max() / 60:
-            return kept
-    return Tensor.from_real(expected.real, replace(actual.info, quantization=_calibrated(expected, actual, axis)))
-
-
-def _calibrated(expected: Tensor, actual: Tensor, axis: int) -> Quantization:
-    low, high = actual.dtype.limits
-    middle = int(low + high + 1) // 2
-    per_channel = actual.info.quantization is not None and actual.info.quantization.axis is not None
-    peaks = np.abs(_by_channel(expected.real, axis) if per_channel else expected.real.reshape(1, -1)).max(axis=1)
-    scales = np.where(peaks > 0, peaks, 1.0) / (high - middle)
-    return Quantization(tuple(scales.tolist()), middle, axis if per_channel else None)
-
-
-def _by_channel(values: Array, axis: int) -> Array:
-    return np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1) if values.ndim else values.reshape(1, 1)
+    return Explanation(
+        Cause.WEIGHTS,
+        describe(pair.expected, pair.actual, pair.noun, pair.channel_axis),
+        stored_like(pair.expected, pair.actual, pair.channel_axis),
+    )
 
 
 def _axes_exchanged(pair: Weights) -> Iterator[Explanation]:
@@ -162,8 +104,8 @@ def _flipped(pair: Weights) -> Iterator[Explanation]:
 
 
 def _wrong_zero_point(pair: Weights) -> Iterator[Explanation]:
-    if (quantization := pair.actual.info.quantization) and np.all(_steps(pair.actual) > 0):
-        shift = np.mean((pair.actual.real - pair.expected.real) / _steps(pair.actual))
+    if (quantization := pair.actual.info.quantization) and np.all(steps_of(pair.actual) > 0):
+        shift = np.mean((pair.actual.real - pair.expected.real) / steps_of(pair.actual))
         if np.isfinite(shift) and (right := quantization.zero_point + round(shift)) != quantization.zero_point:
             evidence = f"{pair.noun} zero point is {quantization.zero_point}, not {right}"
             yield Explanation(
@@ -216,19 +158,20 @@ def _right_scales(pair: Weights, quantization: Quantization) -> Iterator[FloatAr
     known = pair.expected.info.quantization
     if known and known.axis in (None, pair.channel_axis) and min(known.scales) > 0:
         yield np.array(known.scales)
-    integers = _by_channel(pair.actual.data.astype(np.float64) - quantization.zero_point, pair.channel_axis)
-    real = _by_channel(pair.expected.real, pair.channel_axis)
+    integers = by_channel(pair.actual.data.astype(np.float64) - quantization.zero_point, pair.channel_axis)
+    real = by_channel(pair.expected.real, pair.channel_axis)
+    slack = by_channel(np.broadcast_to(steps_of(pair.expected) / 2, pair.expected.shape), pair.channel_axis)
     for rows in (1, len(real)):
-        stored, wanted = integers.reshape(rows, -1), real.reshape(rows, -1)
+        stored, wanted, doubt = (np.abs(values).reshape(rows, -1) for values in (integers, real, slack))
         # With a value or two for each scale, some scale would always fit.
         if stored.shape[1] < 4 or not np.isfinite(wanted).all():
             continue
-        with np.errstate(all="ignore"):
-            by_peak = np.abs(wanted).max(axis=1) / np.abs(stored).max(axis=1)
-            by_fit = (stored * wanted).sum(axis=1) / (stored * stored).sum(axis=1)
-        for scales in (by_peak, by_fit):
-            if (scales > 0).any() and not (scales < 0).any():
-                yield np.where(np.isfinite(scales) & (scales > 0), scales, min(quantization.scales) or 1.0)
+        # Each integer confines the scale to the range in which its value rounds to it.
+        lowest = ((wanted - doubt) / (stored + 0.5)).max(axis=1)
+        highest = np.where(stored > 0, (wanted + doubt) / np.abs(stored - 0.5), np.inf).min(axis=1)
+        scales = np.where(np.isfinite(highest), (lowest + highest) / 2, min(quantization.scales))
+        if (scales > 0).all():
+            yield scales
 
 
 HYPOTHESES: tuple[Callable[[Weights], Iterator[Explanation]], ...] = (
@@ -238,38 +181,3 @@ HYPOTHESES: tuple[Callable[[Weights], Iterator[Explanation]], ...] = (
     _axes_exchanged,
     _flipped,
 )
-
-
-def which_channels(wrong: Array, total: int) -> str:
-    listed = ranges(wrong.tolist())
-    if len(wrong) == total > 1:
-        return f"all {total} channels"
-    if len(listed) > 24:
-        return f"{len(wrong)} of {total} channels"
-    return f"channel {listed}" if len(wrong) == 1 else f"channels {listed}"
-
-
-def _describe(pair: Weights) -> str:
-    expected, actual = pair.expected, pair.actual
-    plural = "weights" if pair.noun == "weight" else f"{pair.noun} values"
-    if expected.shape != actual.shape:
-        return f"{plural} have shape {actual.info.shape_text}, not {expected.info.shape_text}"
-    wrong = disagreeing(expected, actual)
-    places = np.flatnonzero(wrong)
-    first, second = expected.real[wrong], actual.real[wrong]
-    if places.size == 1:
-        index = f" at {np.argwhere(wrong)[0].tolist()}" if wrong.size > 1 else ""
-        return f"{pair.noun}{index} is {second[0]:.6g}, not {first[0]:.6g}"
-    if not actual.real.any():
-        return f"{plural} are all zero"
-    if not np.isfinite(second).any():
-        return f"{places.size:,} of {wrong.size:,} {plural} are NaN or infinite"
-    if not actual.data.flat[places[0] :].any() or not actual.real.flat[places[0] :].any():
-        return f"{plural} are zero from element {places[0]:,} of {wrong.size:,} on"
-    with np.errstate(all="ignore"):
-        gain = np.vdot(expected.real, actual.real) / np.vdot(expected.real, expected.real)
-        if np.linalg.norm(actual.real - gain * expected.real) < 0.02 * np.linalg.norm(actual.real - expected.real):
-            return f"{plural} are scaled by {gain:.4g}"
-    channels = np.flatnonzero(_by_channel(wrong, pair.channel_axis).any(axis=1))
-    where = which_channels(channels, expected.shape[pair.channel_axis])
-    return f"{places.size:,} of {wrong.size:,} {plural} differ, by up to {np.abs(first - second).max():.3g}, in {where}"
