@@ -67,7 +67,7 @@ class LiteRt:
             return {
                 ports[index]: Tensor(np.atleast_1d(interpreter.get_tensor(index)), info)
                 for index, info in infos.items()
-                if info.dtype and info.size
+                if info.dtype and info.size != 0
             }
 
     @contextmanager

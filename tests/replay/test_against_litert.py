@@ -170,7 +170,7 @@ CASES = {
     "space_to_batch_1d": (FLOAT, lambda net: net.op("SPACE_TO_BATCH_ND", net.input(2, 7, 3), [4], [[1, 0]])),
     "batch_to_space_1d": (FLOAT, lambda net: net.op("BATCH_TO_SPACE_ND", net.input(4, 3, 2), [2], [[0, 1]])),
     "FILL": (FLOAT, lambda net: net.add(net.input(2, 3), net.op("FILL", [2, 3], 1.25))),
-    "cast_to_integer": (FLOAT, unary("CAST", dtype=np.int32)),
+    "cast_to_integer": (BYTES, unary("CAST", dtype=np.int32)),
     "cast_to_half": (FLOAT, unary("CAST", dtype=np.float16)),
     "cast_to_boolean": (FLOAT, lambda net: net.op("CAST", integers(net, 20, low=-2, high=2), dtype=bool)),
     "cast_from_bytes": (FLOAT, lambda net: net.op("CAST", integers(net, 9, low=0, dtype=np.uint8), dtype=np.float32)),

@@ -5,6 +5,7 @@ import nndump
 from nndump.replay import litert as extra
 from tests.paths import SAMPLES
 from tests.tflite_builder import Builder, litert
+from tests.tflite_writer import pack, unpack
 
 MODEL = SAMPLES / "int8/0_network.armnn"
 INPUT = SAMPLES / "int8/0_2.dump_Input0.dump"
@@ -175,6 +176,16 @@ def test_litert_runs_what_replay_cannot(beyond_replay, tmp_path):
     (network,) = nndump.open(tmp_path / "out").networks
     assert [network.graph[port.layer].type for port in network.requests[0].layers] == ["Input", "Activation", "COS"]
     assert len(extra.run_litert(model, net.inputs())) == 1
+
+
+def test_outputs_whose_shape_the_file_leaves_to_the_operator(beyond_replay, tmp_path):
+    net, model = beyond_replay
+    content = unpack(model.read_bytes())
+    content.subgraphs[0].tensors[-1].shape = []
+    model.write_bytes(pack(content))
+    nndump.run(model, net.inputs(), tmp_path / "out", layers=True)
+    assert not nndump.open(tmp_path / "out").networks[0].problems
+    assert outputs(tmp_path / "out")[1][0].shape == (1, 4, 4, 2)
 
 
 def test_without_litert_the_way_out_is_given(beyond_replay, tmp_path, monkeypatch):

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from nndump.core import Quantization
 from nndump.formats.tflite.decoding import Operator
 from nndump.formats.tflite.steps import NoCounterpart, Step, Translator, integers, operand, positive_axis, single
 
@@ -63,8 +62,10 @@ def _batch_matmul(op: Operator) -> Step:
 
 
 def _cast(op: Operator) -> Step:
-    if operand(op, 0).info.quantization not in (None, Quantization.per_tensor(1.0)):
-        raise NoCounterpart  # It would read the stored integers, and a layer's inputs are real values.
+    if stored := operand(op, 0).info.quantization:
+        if stored.axis is not None:
+            raise NoCounterpart
+        return single("Cast", op, input_scale=stored.scales[0], input_zero_point=stored.zero_point)
     return single("Cast", op)
 
 

@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from nndump.core import DataType, FormatError, Graph, Layer, NndumpError, Port, Tensor
+from nndump.core import DataType, FormatError, Graph, Layer, NndumpError, Port, Tensor, TensorInfo
 from nndump.core.graph import Operator as Origin
 from nndump.formats.tflite import arithmetic, rearranging, windowed
 from nndump.formats.tflite.decoding import Operand, Operator, Subgraph, decode
@@ -65,6 +65,13 @@ def _translate(op: Operator) -> tuple[Step, Mapping[str, Any] | None]:
         return Step(op.name, operands(op), dict(op.options)), None
 
 
+def _declared(op: Operator, step: Step) -> tuple[TensorInfo, ...]:
+    if step.type != op.name:
+        return step.outputs or tuple(each.info for each in op.outputs)
+    # Converters store no shape for a custom operator's outputs, such as a detector's, which looks like a scalar.
+    return tuple(replace(each.info, shape=None, scalar=False) if each.info.scalar else each.info for each in op.outputs)
+
+
 class _Wiring:
     def __init__(self, subgraph: Subgraph) -> None:
         self.subgraph = subgraph
@@ -82,7 +89,7 @@ class _Wiring:
             # An unknown operator may also name scratch memory and state, which nothing writes.
             read = [each for each in step.inputs if step.type != op.name or each.constant or each.index in self.ports]
             inputs = tuple(self._source(each, layers) for each in read)
-            outputs = step.outputs or tuple(each.info for each in op.outputs)
+            outputs = _declared(op, step)
             name = op.outputs[0].name if op.outputs else ""
             made = Layer(index, step.type, name, inputs, outputs, step.params, step.weights), *followers[index]
             layers += (replace(layer, operator=Origin(index, op.name)) for layer in made)

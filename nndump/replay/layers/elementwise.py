@@ -79,10 +79,13 @@ def _broadcasting(operation: Binary | dict[str, Binary]) -> Kernel:
 
 
 def cast(layer: Layer, x: FloatArray) -> FloatArray:
+    """Reads and sets stored values, whatever they stand for."""
     info = layer.outputs[0]
+    if "input_scale" in layer.params:
+        x = np.rint(x / layer.params["input_scale"]) + layer.params["input_zero_point"]
     if info.dtype is DataType.BOOLEAN:
         return np.asarray(x != 0, np.float64)
-    if info.quantization:  # A cast sets the stored value, whatever that stands for.
+    if info.quantization:
         steps: FloatArray = np.trunc(x) - info.quantization.zero_point
         return steps * info.quantization.scale_array(x.ndim)
     return x
