@@ -17,7 +17,6 @@ from nndump.formats.numbers import write_numbers
 from nndump.formats.text_values import Text, Values, as_tensor, blank, padded
 
 _COMMENT = re.compile(rb"#[^\r\n]*")
-_LAST_LINE_EMPTY = re.compile(rb"\n\s*\n\s*\Z")
 
 
 def read_dump_header(path: Path) -> TensorInfo:
@@ -63,8 +62,10 @@ def _check_count(path: Path, file: BinaryIO, header: Header, found: int, expecte
     if found == expected:
         return []
     file.seek(max(file.seek(0, os.SEEK_END) - 16, header.length))
+    tail = file.read()
+    finished = tail[len(tail.rstrip()) :].count(b"\n") >= (3 if header.legacy else 2)
     # In a file that was finished, nothing says where the gap is.
-    if found > expected or (found and not header.legacy and _LAST_LINE_EMPTY.search(file.read())):
+    if found > expected or (found and finished):
         raise FormatError(path, f"holds {found:,} values where its header promises {expected:,}; it is damaged.")
     return [f"{path}: ends after {found:,} of {expected:,} values; the driver was probably killed while writing it."]
 

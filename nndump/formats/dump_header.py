@@ -13,7 +13,7 @@ EXPLANATION = (
     "Each line contains the data of each of the elements of dimension0. In NCHW and NHWC, each line will be a batch"
 )
 
-_COUNT = re.compile(rb"(?:\xef\xbb\xbf)?\s*#\s*Number of elements\s+(\d{1,20})\s*\n", re.I)
+_COUNT = re.compile(rb"(?:\xef\xbb\xbf)?\s*#\s*Number of elements\s+(\d{1,20})\s*[\r\n]", re.I)
 # The last part is EXPLANATION, or what a crash left of it.
 _SHAPE = re.compile(
     rb"\s*#\s*(Shape|Dimensions)\s*(?:\(\w+\)\s*)?\[((?: *\d{1,20} *(?:, *\d{1,20} *)*)?)\]\s*(?:E[^\r\n]*)?",
@@ -64,7 +64,8 @@ def _why_no_header(head: bytes) -> str:
         return f"the driver wrote no values: Cannot dump tensor elements: {reason}."
     if not head.strip():
         return "is empty; the tensor's shape was unknown to the driver, or the driver was killed before writing it."
-    return "does not start with '# Number of elements'; it is not a dump, or it is cut short."
+    start = head[:24].decode(errors="replace")
+    return f"starts with {start!r}, not '# Number of elements N'; it is not a dump, or it is cut short."
 
 
 def header_text(shape: tuple[int, ...], legacy: bool) -> bytes:

@@ -93,6 +93,7 @@ def test_inference(read, token, dtype):
         (b"# Number of elements 1\n# Shape [1,1,1,1,1,1,1,1,1]\n", None, "rank 9"),
         (b"# Number of elements 2\n# Shape [2]\n1 2 3 \n\n", None, "holds 3 values"),
         (b"# Number of elements 3\n# Shape [3]\n1 3 \n\n", None, "holds 2 values"),
+        (b"# Number of elements 3\n# Dimensions [3]\n1,3,\n\n\n", None, "holds 2 values"),
         (b"# Number of elements 2\n# Shape [2]\n1 oops \n\n", None, "byte 37: 'oops' is not a number"),
         (b"# Number of elements 2\n# Shape [2]\n1 256 \n\n", DataType.QASYMM_U8, "256 is not a QAsymmU8"),
         (b"# Number of elements 2\n# Shape [2]\n1 0.123456 \n\n", DataType.FLOAT16, "0.123456 is not a Float16"),
