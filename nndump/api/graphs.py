@@ -59,7 +59,7 @@ def graph(
     refuse_overwrite(target, force)
     path = None if isinstance(source, Graph) else Path(source)
     model, found = (source, None) if isinstance(source, Graph) else _load(Path(source), network)
-    _refuse_source(target, [path, found and found.dot_path])
+    _refuse_source(target, [path, found.dot_path if found else None])
     centre = None if around is None else find_layer(model, around).id
     notes = [problem.message for problem in found.problems] if found else []
     marking = backend_marks(model)
@@ -76,9 +76,9 @@ def graph(
     picture = render(model, format, marks, centre, radius=radius, title=title, legend=legend, timeout=timeout)
     with atomic_write(target, force=force) as file:
         file.write(picture)
-    outcome = (result.verdict, result.findings) if result else (None, ())
+    verdict, findings = (result.verdict, result.findings) if result else (None, ())
     drawn = len(drawn_layers(model, centre, radius))
-    return Picture(target, drawn, found.id if found else None, *outcome, tuple(dict.fromkeys(notes)))
+    return Picture(target, drawn, found.id if found else None, verdict, findings, tuple(dict.fromkeys(notes)))
 
 
 def _load(path: Path, wanted: int | None) -> tuple[Graph, Network | None]:

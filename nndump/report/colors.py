@@ -8,7 +8,7 @@ FAINT_INK = "#52606d"
 LINE = "#7b8794"
 NEUTRAL = "#f1f3f5"
 FAULT = "#b2182b"
-FOCUS = "#0072b2"
+SUSPECT = "#0072b2"
 
 # Each runs from light to dark, so lightness alone carries the value.
 ERROR_SCALE = ("#fff9e0", "#fee391", "#feb24c", "#e6681c", "#993404")
@@ -35,8 +35,17 @@ def shade(scale: Sequence[str], position: float) -> str:
 
 def is_dark(color: str) -> bool:
     """Whether white text reads better on it than dark text."""
+    return _luminance(color) < 0.22
+
+
+def inks(fill: str) -> tuple[str, str]:
+    """The colours of main and of lesser text that can be read on `fill`."""
+    return ("#ffffff", "#ffffff") if is_dark(fill) else (INK, INK if _luminance(fill) < 0.6 else FAINT_INK)
+
+
+def _luminance(color: str) -> float:
     red, green, blue = ((channel / 255) ** 2.2 for channel in _channels(color))
-    return bool(0.2126 * red + 0.7152 * green + 0.0722 * blue < 0.22)
+    return float(0.2126 * red + 0.7152 * green + 0.0722 * blue)
 
 
 def _channels(color: str) -> bytes:

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
-from nndump.analysis.results import Finding, LayerRef, LayerResult, NetworkResult, Verdict
+from nndump.analysis.placing import bound_layers, drawn_layer, relative, tensor_error
+from nndump.analysis.results import NetworkResult
 from nndump.analysis.timing_results import Timing
-from nndump.core import Graph
+from nndump.core import Graph, Layer
 from nndump.report import colors
 from nndump.report.drawing import Key, Mark, backend_keys
 from nndump.report.profile_figures import duration
@@ -26,8 +26,9 @@ def error_marks(graph: Graph, result: NetworkResult) -> Marking:
     """Fill shows the error that has built up by each layer. An outline shows where it comes from."""
     marks = {layer.id: Mark(colors.NEUTRAL) for layer in graph}
     worst: dict[int, float] = {}
-    for layer_id, ratio in _errors(graph, result):
-        worst[layer_id] = max(worst.get(layer_id, 0.0), math.inf if math.isnan(ratio) else ratio)
+    for layer, ratio in _errors(graph, result):
+        if layer and ratio is not None:
+            worst[layer.id] = max(worst.get(layer.id, 0.0), ratio)
     marks |= {layer_id: _error_mark(ratio) for layer_id, ratio in worst.items()}
     scale = [Mark(color, text) for color, text in zip(colors.ERROR_SCALE, _DECADES, strict=True)]
     keys = [Key("RMS error", [_EXACT, *scale, *([_UNMEASURED] if len(worst) < len(graph) else [])])]
@@ -37,19 +38,14 @@ def error_marks(graph: Graph, result: NetworkResult) -> Marking:
 def with_findings(result: NetworkResult, marking: Marking) -> Marking:
     marks, keys = dict(marking[0]), list(marking[1])
     for finding in result.findings:
-        suspects = (
-            [(finding, colors.FAULT, "")]
-            if finding.layer
-            else [(one, colors.FOCUS, "may be ") for one in finding.candidates]
-        )
-        for suspect, outline, doubt in suspects:
-            if (layer_id := _layer_id(suspect.layer)) is not None:
-                mark = marks.get(layer_id, Mark())
-                marks[layer_id] = replace(
-                    mark, note=f"{mark.note}\n{doubt}{_wording(suspect)}".strip(), outline=outline
-                )
+        outline, doubt = (colors.FAULT, "") if finding.layer else (colors.SUSPECT, "may be ")
+        for suspect in (finding,) if finding.layer else finding.candidates:
+            if layer := drawn_layer(result, suspect.layer):
+                mark = marks.get(layer.id, Mark())
+                note = f"{mark.note}\n{doubt}{suspect.cause}: {suspect.evidence}".strip()
+                marks[layer.id] = Mark(mark.fill, note, colors.FAULT if mark.outline == colors.FAULT else outline)
     outlines = {mark.outline for mark in marks.values()}
-    entries = [Mark(None, "origin of an error", colors.FAULT), Mark(None, "possible origin", colors.FOCUS)]
+    entries = [Mark(None, "origin of an error", colors.FAULT), Mark(None, "possible origin", colors.SUSPECT)]
     if used := [entry for entry in entries if entry.outline in outlines]:
         keys.append(Key("Outline", used))
     return marks, keys
@@ -58,9 +54,8 @@ def with_findings(result: NetworkResult, marking: Marking) -> Marking:
 def time_marks(graph: Graph, timing: Timing) -> Marking:
     """The scale runs up to the slowest layer. Layers that run as one have one colour, and the last has the figure."""
     marks = {layer.id: Mark(colors.NEUTRAL) for layer in graph}
-    timed = [
-        (row, row.time.median) for row in timing.layers if row.time and (row.layer_ids or row.layer_id is not None)
-    ]
+    drawn = [row for row in timing.layers if row.role != "debug" and (row.layer_ids or row.layer_id is not None)]
+    timed = [(row, row.time.median) for row in drawn if row.time]
     slowest = max((time for _, time in timed), default=0.0)
     for row, time in timed:
         fill = colors.shade(colors.TIME_SCALE, time / slowest if slowest else 0.0)
@@ -69,7 +64,9 @@ def time_marks(graph: Graph, timing: Timing) -> Marking:
         marks[row.layer_ids[-1] if row.layer_id is None else row.layer_id] = Mark(
             fill, duration(time, timing.unit) + share
         )
-    stops = [Mark(colors.shade(colors.TIME_SCALE, part), duration(part * slowest, timing.unit)) for part in (0, 0.5, 1)]
+    stops = [
+        Mark(colors.shade(colors.TIME_SCALE, part), duration(part * slowest, timing.unit)) for part in (0.1, 0.5, 1)
+    ]
     keys = [Key("Median time", [*stops, _UNMEASURED])]
     if timing.overhead:
         totals = [Mark(None, f"{group.name} {duration(group.time.median, timing.unit)}") for group in timing.overhead]
@@ -77,28 +74,13 @@ def time_marks(graph: Graph, timing: Timing) -> Marking:
     return marks, keys
 
 
-def _errors(graph: Graph, result: NetworkResult) -> Iterator[tuple[int, float]]:
-    """(layer id, error over signal) for each logged layer and each dumped tensor."""
+def _errors(graph: Graph, result: NetworkResult) -> Iterator[tuple[Layer | None, float | None]]:
+    """The error, as a share of the signal, of each logged layer and each dumped tensor."""
     for row in result.layers:
-        if (layer_id := _layer_id(row.layer)) is not None and (ratio := _ratio(row)) is not None:
-            yield layer_id, ratio
-    ends = {f"Input{index}": layer for index, layer in enumerate(graph.inputs)}
-    ends |= {f"Output{index}": layer for index, layer in enumerate(graph.outputs)}
+        yield drawn_layer(result, row.layer), relative(row.accumulated_error, row)
+    ends = bound_layers(graph)
     for tensor in result.tensors:
-        if tensor.name in ends and (metrics := tensor.metrics):
-            finite = (metrics.reference_nan, metrics.reference_inf) == (metrics.candidate_nan, metrics.candidate_inf)
-            if not finite:
-                yield ends[tensor.name].id, math.inf
-            elif tensor.verdict is Verdict.SAME or not metrics.rms_error:
-                yield ends[tensor.name].id, 0.0
-            elif metrics.sqnr_db is not None:
-                yield ends[tensor.name].id, 10 ** min(-metrics.sqnr_db / 20, 300)
-
-
-def _ratio(row: LayerResult) -> float | None:
-    if not row.accumulated_error:
-        return row.accumulated_error
-    return row.accumulated_error / row.signal if row.signal else math.inf
+        yield ends.get(tensor.name), tensor_error(tensor)
 
 
 def _error_mark(ratio: float) -> Mark:
@@ -108,12 +90,3 @@ def _error_mark(ratio: float) -> Mark:
     if ratio >= 10:
         return Mark(fill, "error not finite" if math.isinf(ratio) else f"error {ratio:.2g} times the signal")
     return Mark(fill, "error under 0.01%" if ratio < 1e-4 else f"error {float(f'{100 * ratio:.2g}'):g}%")
-
-
-def _layer_id(ref: LayerRef | None) -> int | None:
-    """None for a layer that only the reference has."""
-    return ref.candidate.id if ref and ref.candidate else None
-
-
-def _wording(finding: Finding) -> str:
-    return f"{finding.cause}: {finding.evidence}"

@@ -26,7 +26,7 @@ def model_text(graph: Graph) -> RenderableType:
         lines.append(text(f"Not listed: {count(len(graph) - len(shown), 'Debug layer')}", "dim"))
     ends = [(f"Input{index}", layer.name, _end(graph, layer)) for index, layer in enumerate(graph.inputs)]
     ends += [(f"Output{index}", layer.name, _end(graph, layer)) for index, layer in enumerate(graph.outputs)]
-    bindings = [text(""), table(("Tensor", "Name", "Type and shape"), ends)] if ends else []
+    bindings: list[RenderableType] = [text(""), table(("Tensor", "Name", "Type and shape"), ends)] if ends else []
     return Group(*lines, *bindings, text(""), _layer_table(shown))
 
 

@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 
 from nndump.analysis.results import Finding, Verdict
 from nndump.core.wording import count
-from nndump.report.comparison_json import _finding as finding_json
+from nndump.report.comparison_json import finding_json
 from nndump.report.terminal import text
 
 

@@ -59,13 +59,15 @@ class _Reader:
 
     def outline(self, entry: Record) -> Layer:
         """A layer's type, name and connections, which its neighbours need in order to be read."""
-        table, record = entry["layer"] or ("", {})
-        kind, base = table.removesuffix("Layer").replace(UNKNOWN_LAYER, "Unknown"), record.get("base")
+        if entry["layer"] is None:
+            raise NndumpError("it is empty")
+        table, record = entry["layer"]
+        kind, base = table.removesuffix("Layer").replace(UNKNOWN_LAYER, "Unknown"), record["base"]
         params = {}
         if base and kind in ("Input", "Output"):
             params, base = {"binding": base["layerBindingId"]}, base["base"]
         if not base:
-            raise NndumpError("it is empty")
+            raise NndumpError("it has no index or slots")
         inputs = [slot["connection"] for slot in _by_index(base["inputSlots"])]
         outputs = tuple(read_info(slot["tensorInfo"]) for slot in _by_index(base["outputSlots"]))
         if None in inputs:

@@ -133,7 +133,9 @@ def _fields(text: str) -> dict[str, str]:
 def _params(kind: str, fields: dict[str, str]) -> dict[str, Any]:
     keys = KEYS | {"Axis": ("axes", integers)} if kind in ("Mean", "Reduce") else KEYS
     # Arm NN has no name for some of its own enum values.
-    params = {keys[key][0]: keys[key][1](text) for key, text in fields.items() if key in keys and text != "Unknown"}
+    params: dict[str, Any] = {
+        keys[key][0]: keys[key][1](text) for key, text in fields.items() if key in keys and text != "Unknown"
+    }
     origins = tuple(integers(text) for key, text in fields.items() if key.startswith("MergeTo#"))
     if kind == "Splitter":
         sizes = tuple(integers(text) for key, text in fields.items() if key.startswith("ViewSizes#"))

@@ -51,7 +51,7 @@ def to_dot(
     for layer in layers:
         mark = (marks or {}).get(layer.id, Mark())
         fill = mark.fill or fills.get(layer.backend or "", colors.NEUTRAL)
-        outline = mark.outline or (colors.FOCUS if layer.id == around else None)
+        outline = mark.outline or (colors.INK if layer.id == around else None)
         # The comments let `read_dot` read this file back.
         comment = _quoted(writer.node_label(graph, layer, names[layer.id]).replace("\\", "\\\\").replace("\0", ""))
         dot.add_node(pydot.Node(str(names[layer.id]), **_node(layer, Mark(fill, mark.note, outline)), comment=comment))
@@ -79,7 +79,8 @@ def _node(layer: Layer, mark: Mark) -> dict[str, Any]:
         "style": _quoted(("filled" if ends else "filled,rounded") + border),
         "fillcolor": _quoted(mark.fill or colors.NEUTRAL),
         "color": _quoted(mark.outline or (colors.INK if ends else colors.LINE)),
-        "penwidth": 3.5 if mark.outline else 1,
+        "penwidth": 3 if mark.outline else 1,
+        "peripheries": 2 if mark.outline and mark.note else 1,  # One line is lost on a dark fill.
     }
 
 

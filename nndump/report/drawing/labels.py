@@ -12,6 +12,7 @@ from nndump.report.terminal import printable
 
 _WIDTH = 44  # Characters in a line of a node.
 _MOST_OUTPUTS = 4
+_UNBROKEN = "\N{NO-BREAK SPACE}"
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,12 @@ def number(layer: Layer) -> str:
 
 
 def node_label(layer: Layer, fill: str, note: str) -> str:
-    ink, faint = ("#ffffff", "#ffffff") if colors.is_dark(fill) else (colors.INK, colors.FAINT_INK)
+    ink, faint = colors.inks(fill)
     rows = [_font(f"<b>{escaped(_shortened(layer.type))}</b>", 12, ink) + _font(f"  {number(layer)}", 9, faint)]
     if layer.name:
         rows.append(_font(f"<i>{escaped(_shortened(layer.name))}</i>", 9, ink))
-    rows += [_font(escaped(line), 9, faint) for line in _wrapped(summary(layer))]
+    clauses = summary(layer).replace(" ", _UNBROKEN).replace("," + _UNBROKEN, ", ")
+    rows += [_font(escaped(line.replace(_UNBROKEN, " ")), 9, faint) for line in _wrapped(clauses)]
     for slot, info in enumerate(layer.outputs[:_MOST_OUTPUTS]):
         if info.shape is not None or info.dtype:
             dtype = "Float32 as Float16" if layer.half and info.dtype is DataType.FLOAT32 else info.dtype or ""
@@ -65,7 +67,7 @@ def legend_label(title: str, keys: Sequence[Key]) -> str:
 
 def _swatch(mark: Mark) -> str:
     fill = mark.fill or "#ffffff"
-    text = _font(escaped(_shortened(mark.note or " ")), 10, "#ffffff" if colors.is_dark(fill) else colors.INK)
+    text = _font(escaped(_shortened(mark.note or " ")), 10, colors.inks(fill)[0])
     border = f'border="{2 if mark.outline else 1}" color="{mark.outline or colors.LINE}"'
     return f'<td {border} bgcolor="{fill}">{text}</td>'
 

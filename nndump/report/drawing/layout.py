@@ -12,6 +12,8 @@ def main(format: str) -> None:
     import pygraphviz
 
     graph = pygraphviz.AGraph(string=sys.stdin.buffer.read().decode())
+    for item in (*graph.nodes(), *graph.edges()):
+        item.attr["comment"] = ""  # An SVG would get them, control characters and all.
     graph.layout("dot")
     width, height = (float(points) / 72 + 1 for points in graph.graph_attr["bb"].split(",")[2:])
     dpi = min(_DPI, _LONGEST_SIDE / max(width, height), math.sqrt(_MOST_PIXELS / (width * height)))
