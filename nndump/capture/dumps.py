@@ -11,11 +11,10 @@ from nndump.capture.problems import reported
 from nndump.capture.sequences import align_in_order
 from nndump.core import Graph, Problem, TensorInfo
 from nndump.core.wording import count
-from nndump.formats import dump as dump_format
+from nndump.formats.dump import lost_by_legacy_writer
 from nndump.formats.dump_header import HEAD_BYTES, parse_header
 
 ROLES = ("Input", "Output")
-lost_by_legacy_writer = vars(dump_format).get("lost_by_legacy_writer") or vars(dump_format)["_lost_by_legacy_writer"]
 _TAIL_BYTES = 160
 _NUMBER = re.compile(rb"(?<=[\s,])(-?(?:\d+(?:\.\d+)?(?:e[-+]\d+)?|nan|inf))(?=[\s,])")
 

@@ -43,25 +43,25 @@ class RequestFinder:
         """The index of a request with the same inputs, and whether its outputs are the same too."""
         inputs = {index: _read(values[port]) for index, port in enumerate(self._inputs) if port in values}
         outputs = {index: _read(values[port]) for index, port in enumerate(self._outputs) if port in values}
-        for index in self._candidates(inputs, outputs) if inputs else ():
+        for index, same_outputs in self._candidates(inputs, outputs) if inputs else ():
             if _all_equal(inputs, self._requests[index].inputs):
                 self._free[index], self._next = False, index + 1
-                return index, _all_equal(outputs, self._requests[index].outputs)
+                return index, same_outputs
         return None
 
-    def _candidates(self, inputs: Mapping[int, FloatArray], outputs: Mapping[int, FloatArray]) -> Iterator[int]:
+    def _candidates(
+        self, inputs: Mapping[int, FloatArray], outputs: Mapping[int, FloatArray]
+    ) -> Iterator[tuple[int, bool]]:
         in_turn = self._next < len(self._requests) and self._free[self._next]
         if in_turn and (not outputs or _all_equal(outputs, self._requests[self._next].outputs)):
-            yield self._next
-        same_inputs, same_outputs = (
-            np.asarray(_close(_sample(logged, len(ports)), dumped).all(axis=1))
-            for logged, ports, dumped in zip(
-                (inputs, outputs), (self._inputs, self._outputs), self._samples, strict=True
-            )
-        )
-        # An app may send one input many times. Then the outputs decide, and after them the order.
+            yield self._next, bool(outputs)
+        input_samples, output_samples = self._samples
+        same_inputs = np.asarray(_close(_sample(inputs, len(self._inputs)), input_samples).all(axis=1))
         options = np.flatnonzero(same_inputs & self._free)
-        yield from options[np.lexsort((options < self._next, ~same_outputs[options]))].tolist()
+        # An app may send one input many times. Then the outputs decide, and after them the order.
+        alike = _close(_sample(outputs, len(self._outputs)), output_samples[options]).all(axis=1)
+        for index in options[np.lexsort((options < self._next, ~alike))].tolist():
+            yield index, _all_equal(outputs, self._requests[index].outputs)
 
     @cached_property
     def _samples(self) -> tuple[FloatArray, FloatArray]:

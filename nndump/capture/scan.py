@@ -58,7 +58,7 @@ def _with_tensor_files(capture: Capture, listing: Listing, model: Path | None, i
     paths = [path for path in listing.tensors if not is_mask(path)]
     if not listing.from_driver:
         paths += [path for path in listing.others if is_feature_map_file(path) and (model or info)]
-        listing.others = [path for path in listing.others if path not in paths]
+        listing.others = sorted(set(listing.others) - set(paths))
     graph = read_graph(model) if model and paths else None
     feature_maps = []
     for path in paths:
@@ -76,11 +76,12 @@ def _with_tensor_files(capture: Capture, listing: Listing, model: Path | None, i
 
 
 def _layer_listing(path: Path) -> Listing:
+    """The layer values that `path` names, with all the files around them as `others`."""
     if path.is_dir():
-        return list_directory(path)
-    listing = Listing(path, others=[file for file in path.parent.iterdir() if file.is_file()])
-    (listing.layer_files if is_layer_file(path) else listing.logs).append(path)
-    return listing
+        listing = list_directory(path)
+    else:
+        listing = Listing(path.parent, layer_files=[path]) if is_layer_file(path) else Listing(path.parent, logs=[path])
+    return replace(listing, others=sorted(file for file in listing.path.iterdir() if file.is_file()))
 
 
 def _with_layer_values(capture: Capture, listing: Listing, named: Path | None, info: TensorInfo | None) -> Capture:
