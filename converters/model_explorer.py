@@ -88,7 +88,7 @@ def _overlay(name: str, values: Mapping[int, float]) -> Json:
         gradient = [{"stop": 0, "bgColor": colors.TIME_SCALE[0]}, {"stop": 1, "bgColor": colors.TIME_SCALE[-2]}]
         return {"name": _TITLES[name], "results": results, "gradient": gradient}
     thresholds = [
-        {"value": limit, "bgColor": fill, "textColor": "#ffffff" if colors.is_dark(fill) else colors.INK}
+        {"value": limit, "bgColor": fill, "textColor": colors.inks(fill)[0]}
         for limit, fill in zip((*_ERROR_LIMITS, _NOT_FINITE), colors.ERROR_SCALE, strict=True)
     ]
     return {"name": _TITLES[name], "results": results, "thresholds": thresholds}

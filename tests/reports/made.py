@@ -1,0 +1,53 @@
+"""Results made by hand, for what the samples do not have."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+
+from nndump.analysis.results import Cause, Comparison, Finding, LayerRef, LayerResult, NetworkResult, Verdict
+from nndump.core import DataType, Graph, Layer, Network, Port, Tensor, TensorInfo
+
+AWKWARD = ("=1+1", '</script><b id="bold">x</b>', "a\"quote' & {{ 1 + 1 }}", "back\\slash\x1b[1m", "naïve <!-- ->")
+
+
+def network(layers, findings=(), number=0, shape=(1, 4, 4, 2)):
+    """Every layer with an output is logged, with random values."""
+
+    def row(layer):
+        def values():
+            return tuple(np.random.default_rng(layer.id).normal(size=(2, *shape)))
+
+        return LayerResult(LayerRef.of(None, layer), 0, 1, Verdict.NOISE, 0.01, 0.1, 0.02, 1.0, values=values)
+
+    verdict = Verdict.DIFFERENT if findings else Verdict.NOISE
+    rows = tuple(row(layer) for layer in layers if layer.outputs)
+    return NetworkResult(None, Network(number, graph=Graph(layers)), verdict, "replay", (), tuple(findings), rows)
+
+
+def chain(names, shape=(1, 4, 4, 2)):
+    info = (TensorInfo(shape, DataType.FLOAT32),)
+    layers = [Layer(0, "Input", outputs=info, guid=0)]
+    weights = {"weights": Tensor(np.full((2, 1, 1, 2), 0.7654321, np.float32))}
+    params = {"padding": (0, 0, 0, 0), "stride": (1, 1), "dilation": (1, 1), "layout": "NHWC"}
+    for number, name in enumerate(names, 1):
+        layers.append(
+            Layer(number, "Convolution2d", name, (Port(number - 1),), info, params, weights, number, "CpuRef")
+        )
+    return [*layers, Layer(len(layers), "Output", inputs=(Port(len(layers) - 1),), guid=len(layers))]
+
+
+def comparison(*networks, **fields):
+    return Comparison("check", None, Path("capture"), networks, **fields)
+
+
+def awkward():
+    layers = chain(AWKWARD)
+    findings = [Finding(Cause.KERNEL, layer.name, LayerRef.of(None, layer), 0) for layer in layers[1:-1]]
+    return comparison(network(layers, findings), notes=AWKWARD)
+
+
+def embedded_items(path):
+    data = json.loads(re.search(r'type="application/json">(.*?)</script>', path.read_text(encoding="utf-8"))[1])
+    return {item["key"]: item for item in data["networks"][0]["items"]}
