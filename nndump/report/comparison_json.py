@@ -16,7 +16,7 @@ def comparison_json(comparison: Comparison) -> Document:
         "reference": comparison.reference,
         "candidate": comparison.candidate,
         "networks": [_network(network) for network in comparison.networks if network.candidate],
-        "findings": [_finding(finding) for finding in comparison.findings],
+        "findings": [finding_json(finding) for finding in comparison.findings],
         "tensors": [_tensor(tensor) for tensor in comparison.tensors],
         "layers": [_layer_row(network, row) for network in comparison.networks for row in network.layers],
         "warnings": comparison.warnings,
@@ -33,7 +33,7 @@ def _network(result: NetworkResult) -> Document:
     }
 
 
-def _finding(finding: Finding) -> Document:
+def finding_json(finding: Finding) -> Document:
     return {
         "cause": finding.cause,
         "evidence": finding.evidence,
@@ -44,7 +44,7 @@ def _finding(finding: Finding) -> Document:
         "error_after": finding.error_after,
         "unit": finding.unit or "real",
         "inherited": finding.inherited,
-        "candidates": [_finding(other) for other in finding.candidates],
+        "candidates": [finding_json(other) for other in finding.candidates],
     }
 
 
