@@ -73,6 +73,9 @@ def _compare_networks(one: _Side, other: _Side, tolerance: Tolerance, progress: 
             side.problems.append(Problem(message))
         if idle := [network.id for network in left if not _ran(network)]:
             side.problems.append(Problem(f"the {side.name}'s {_networks(idle)} had no requests.", blocking=False))
+    if len(pairs) == 1 and one.from_driver != other.from_driver:  # A folder has no id to speak of.
+        (first, second), known = pairs[0], pairs[0][other.from_driver].id
+        pairs = [(replace(first, id=known), replace(second, id=known))]
     return [compare_networks(*pair, tolerance, progress) for pair in pairs]
 
 

@@ -7,9 +7,14 @@ from nndump.analysis.compare_requests import find_causes
 from nndump.analysis.compare_tensors import Outcome, TensorPair, compare_all
 from nndump.analysis.pairing import RequestPairs, pair_requests
 from nndump.analysis.results import Finding, NetworkResult, Verdict
+from nndump.analysis.tensors.borrowing import borrow
+from nndump.analysis.tensors.judging import NO_SCALE
 from nndump.analysis.tensors.tolerance import Tolerance
-from nndump.core import DataType, Network, Progress, Request
+from nndump.core import DataType, Network, Progress, Quantization, Request, TensorInfo
 from nndump.core.wording import ranges, some
+
+_SIGNED = TensorInfo(None, DataType.QASYMM_S8, Quantization.per_tensor(1.0))
+_UNSIGNED = TensorInfo(None, DataType.QASYMM_U8, Quantization.per_tensor(1.0, 128))
 
 
 def compare_networks(reference: Network, candidate: Network, tolerance: Tolerance, progress: Progress) -> NetworkResult:
@@ -17,6 +22,10 @@ def compare_networks(reference: Network, candidate: Network, tolerance: Toleranc
     for_outputs = replace(tolerance, relaxed=_uses_float16(reference) or _uses_float16(candidate))
     pairs = [pair for sides in requests.pairs for pair in _tensor_pairs(candidate.id, *sides, tolerance, for_outputs)]
     outcomes = compare_all(pairs, progress)
+    if rewritten := _sign_was_rewritten(outcomes):
+        # An output of another type, such as an index, is equal as it is.
+        again = iter(compare_all([_without_sign(one.pair, *rewritten) for one in outcomes if one.differs], progress))
+        outcomes = [next(again) if outcome.differs else outcome for outcome in outcomes]
     warmup = {
         stored.name: stored for request in candidate.requests if request.warmup for stored in request.outputs.values()
     }
@@ -24,6 +33,10 @@ def compare_networks(reference: Network, candidate: Network, tolerance: Toleranc
 
     problems = reference.problems + candidate.problems
     gaps = list(_gaps(candidate.id, requests))
+    if rewritten:
+        gaps.append(
+            (f"network {candidate.id}: the inputs are 128 apart, so int8 was taken to be rewritten as uint8.", False)
+        )
     warnings = [problem.message for problem in problems] + [message for message, _ in gaps]
     lacks_data = result.lacks_data or any(problem.blocking for problem in problems) or any(bad for _, bad in gaps)
     return replace(
@@ -61,11 +74,35 @@ def _remarks(outcomes: Sequence[Outcome]) -> Iterator[str]:
     def names(chosen: Iterable[Outcome]) -> str:
         return some(dict.fromkeys(outcome.pair.name for outcome in chosen))
 
-    if guessed := names(outcome for outcome in outcomes if outcome.inferred and outcome.result.verdict != Verdict.SAME):
-        yield f"{guessed}: no model gives the type, so it was inferred; --dtype, --scale and --zero-point set it."
+    hint = "a model gives it, or --dtype, --scale and --zero-point"
+    if unscaled := names(outcome for outcome in outcomes if outcome.result.note == NO_SCALE):
+        yield f"{unscaled}: {NO_SCALE}; {hint}."
+    elif guessed := names(
+        outcome for outcome in outcomes if outcome.inferred and outcome.result.verdict != Verdict.SAME
+    ):
+        yield f"{guessed}: the type was inferred; {hint}."
     passed = [(outcome, outcome.result.metrics) for outcome in outcomes if outcome.passes]
     if odd := names(outcome for outcome, metrics in passed if metrics and metrics.candidate_nan):
         yield f"{odd}: both sides hold NaN in the same places, which counts as equal here but fails the CTS."
+
+
+def _sign_was_rewritten(outcomes: Sequence[Outcome]) -> tuple[TensorInfo, TensorInfo] | None:
+    """Each side's type, if neither has a model and the inputs show that NNAPI turned one side's int8 into uint8."""
+    inputs = [outcome for outcome in outcomes if outcome.pair.is_input and outcome.pair.request != 0]
+    for outcome in inputs:
+        metrics = outcome.result.metrics
+        if not (outcome.inferred and metrics and metrics.max_abs_error == metrics.rms_error == 128):
+            return None
+    moves = {round(move) for outcome in inputs for move in outcome.candidate_print - outcome.reference_print}
+    if moves == {128}:
+        return _SIGNED, _UNSIGNED
+    return (_UNSIGNED, _SIGNED) if moves == {-128} else None
+
+
+def _without_sign(pair: TensorPair, reference: TensorInfo, candidate: TensorInfo) -> TensorPair:
+    if pair.reference is None or pair.candidate is None:
+        return pair
+    return replace(pair, reference=borrow(pair.reference, reference), candidate=borrow(pair.candidate, candidate))
 
 
 def _uses_float16(network: Network) -> bool:

@@ -1,10 +1,8 @@
 """Reads pairs of tensors, a few at a time, and compares each by tolerance."""
 
-import os
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -14,8 +12,8 @@ from nndump.analysis.tensors.fingerprint import fingerprint
 from nndump.analysis.tensors.judging import Judgement, judge, judge_copy
 from nndump.analysis.tensors.tolerance import Tolerance
 from nndump.core import FloatArray, NndumpError, Progress, StoredTensor, Tensor
+from nndump.formats.threads import in_order
 
-_MOST_THREADS = 8
 _ELEMENTS_AT_ONCE = 12_000_000  # On each side, over all threads; this is what bounds memory.
 _SMALL = 20_000  # Below this many elements the work is Python's, and threads only contend.
 _BLOCK = 2**18
@@ -71,18 +69,8 @@ def compare_all(pairs: Sequence[TensorPair], progress: Progress) -> list[Outcome
 
 def in_threads(work: Callable[[Item], Result], items: Sequence[Item], largest: int) -> Iterator[Result]:
     """Like `map`, with as many threads as tensors of `largest` elements leave room for."""
-    threads = min(os.cpu_count() or 1, _MOST_THREADS, len(items), _ELEMENTS_AT_ONCE // max(largest, 1))
-    if threads < 2 or largest < _SMALL:
-        yield from map(work, items)
-        return
-    with ThreadPoolExecutor(threads) as pool:
-        # Few are queued at a time, so that Ctrl-C has few to wait for.
-        queued: deque[Future[Result]] = deque()
-        for item in items:
-            queued.append(pool.submit(work, item))
-            if len(queued) > 2 * threads:
-                yield queued.popleft().result()
-        yield from (future.result() for future in queued)
+    threads = 1 if largest < _SMALL else min(len(items), _ELEMENTS_AT_ONCE // largest)
+    return in_order((partial(work, item) for item in items), threads)
 
 
 def compare(pair: TensorPair) -> Outcome:

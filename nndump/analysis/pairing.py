@@ -18,6 +18,7 @@ ROLES = ("inputs", "outputs")
 _RELATED = 0.6  # The similarity from which two graphs are versions of one model.
 _SAME_VALUES = 0.03  # The distance between fingerprints that quantizing a tensor may cause.
 _REQUESTS_TRIED = 3
+CHOICES = 8  # The best counterparts kept for each item, so that sorting them is not quadratic.
 
 
 def best_pairs(scores: Iterable[tuple[Any, int, int]]) -> dict[int, int]:
@@ -153,14 +154,16 @@ def _choose(references: Sequence[Request], candidates: Sequence[Request], single
 
 def _by_inputs(references: Sequence[Request], candidates: Sequence[Request]) -> dict[int, int]:
     apart = _distances(references, candidates, "inputs")
-    single = 1 in apart.shape and None in [request.number for request in (*references, *candidates)]
-
-    def score(row: int, column: int) -> tuple[float, bool, int]:
-        # Among repeats of one input, the support library keeps the last.
-        place = row + column if single else -abs(row - column)
-        return -apart[row, column], candidates[row].number == references[column].number, place
-
-    return best_pairs((score(row, column), row, column) for row, column in np.argwhere(apart <= _SAME_VALUES).tolist())
+    numbers = [request.number for request in references]
+    # Among repeats of one input, the support library keeps the last.
+    keeps_last = None in (*numbers, *(request.number for request in candidates))
+    columns, known = np.arange(len(references)), np.array(numbers, float)
+    scores = []
+    for row, request in enumerate(candidates):
+        keys = (row + columns if keeps_last else -abs(row - columns), known == request.number, -apart[row])
+        best = [column for column in np.lexsort(keys)[-CHOICES:].tolist() if apart[row, column] <= _SAME_VALUES]
+        scores += [([key[column] for key in reversed(keys)], row, column) for column in best]
+    return best_pairs(scores)
 
 
 def _by_outputs(references: Sequence[Request], candidates: Sequence[Request]) -> dict[int, int]:

@@ -2,14 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from nndump.analysis.compare_tensors import in_threads
-from nndump.analysis.pairing import best_pairs
+from nndump.analysis.pairing import CHOICES, best_pairs
 from nndump.analysis.pairing_folders import REQUEST
 from nndump.analysis.tensors.borrowing import borrow, holds_as_many, is_shapeless
 from nndump.analysis.tensors.fingerprint import likeness, read_fingerprint
@@ -18,7 +18,8 @@ from nndump.core import FloatArray, StoredTensor
 
 _OPERATOR = re.compile(r":\d+:(\d+)$|(?<![a-z])(?:op|layer)[-_ ]?(\d+)", re.I)
 _SLOT = re.compile(r"slot[-_ ]?(\d{1,9})", re.I)
-_CHOICES = 8  # The best counterparts kept for each tensor, so that sorting them is not quadratic.
+
+Identity = tuple[int | None, str, int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +51,10 @@ class Loose:
     def slot(self) -> int:
         return int(match[1]) if not self.is_record and (match := _SLOT.search(self.name)) else self.stored.slot
 
+    @property
+    def identity(self) -> Identity:
+        return self.stored.guid, self.name, self.slot
+
     @cached_property
     def key(self) -> tuple[str, int]:
         """The name as it survives becoming a file's."""
@@ -74,7 +79,11 @@ def pair_loose(references: Sequence[Loose], candidates: Sequence[Loose]) -> list
         # A -F folder keeps the last iteration, and a script more often the first: the values tell.
         trials = [_pair(one, other) for one in _ends(expected) for other in _ends(actual)]
         return max(trials, key=_agreement) if len(trials) > 1 else trials[0] if trials else []
-    return [pair for one, other in zip(expected, actual, strict=False) for pair in _pair(one, other)]
+    pairs = _pair(expected[0], actual[0]) if expected and actual else []
+    partners = {other.identity: one.identity for one, other in pairs}
+    return pairs + [
+        pair for one, other in zip(expected[1:], actual[1:], strict=False) for pair in _pair(one, other, partners)
+    ]
 
 
 def _by_iteration(tensors: Sequence[Loose]) -> list[list[Loose]]:
@@ -94,8 +103,17 @@ def _agreement(pairs: Sequence[tuple[Loose, Loose]]) -> float:
     return sum(float(likeness(one, other[None])[0]) for one, other in prints if one.size == other.size > 0)
 
 
-def _pair(references: Sequence[Loose], candidates: Sequence[Loose]) -> list[tuple[Loose, Loose]]:
+def _pair(
+    references: Sequence[Loose], candidates: Sequence[Loose], partners: Mapping[Identity, Identity] | None = None
+) -> list[tuple[Loose, Loose]]:
+    """`partners` are the pairs of the first iteration, which hold for all."""
     chosen = _by_name(references, candidates)
+    free = {tensor.identity: column for column, tensor in enumerate(references)}
+    for column in chosen.values():
+        free.pop(references[column].identity, None)
+    for row, tensor in enumerate(candidates):
+        if partners and row not in chosen and (partner := partners.get(tensor.identity)) in free:
+            chosen[row] = free.pop(partner)
     taken = set(chosen.values())
     columns = [column for column in range(len(references)) if column not in taken]
     rows = [row for row in range(len(candidates)) if row not in chosen]
@@ -121,6 +139,7 @@ def _by_content(references: Sequence[Loose], candidates: Sequence[Loose]) -> dic
     if not references or not candidates:
         return {}
     scores = []
+    vocabulary = {word for tensor in references for word in tensor.words}
     expected, actual = _typed(references, candidates), _typed(candidates, references)
     for size in {stored.info.size for stored in actual} - {None}:
         columns, rows = (
@@ -129,13 +148,16 @@ def _by_content(references: Sequence[Loose], candidates: Sequence[Loose]) -> dic
         if not columns:
             continue
         table, own = _prints([expected[at] for at in columns], size), _prints([actual[at] for at in rows], size)
-        places = np.arange(len(columns)) / len(columns)
+        places, shapes = (
+            np.arange(len(columns)) / len(columns),
+            np.array([hash(expected[at].info.shape) for at in columns]),
+        )
         for rank, (row, values) in enumerate(zip(rows, own, strict=True)):
             score = likeness(values, table) ** 2 - 0.05 * np.abs(places - rank / len(rows))
-            score += [0.05 * (expected[at].info.shape == actual[row].info.shape) for at in columns]
-            if candidates[row].words:
+            score += 0.05 * (shapes == hash(actual[row].info.shape))
+            if candidates[row].words & vocabulary:
                 score += [_shared_words(references[at], candidates[row]) for at in columns]
-            scores += [(score[at], row, columns[at]) for at in np.argsort(-score, kind="stable")[:_CHOICES]]
+            scores += [(score[at], row, columns[at]) for at in np.argsort(-score, kind="stable")[:CHOICES]]
     chosen = best_pairs(scores)
     # What is left of one size resembles nothing, as after a fault: take it in order.
     taken = set(chosen.values())

@@ -67,7 +67,7 @@ def _what_would_pass(result: NetworkResult) -> str:
     needed = [metrics.passing_atol for metrics in failing if metrics and metrics.mismatches and metrics.passing_atol]
     if not needed or len(needed) < len(failing) or "replay" in result.rule or "bias" in result.rule:
         return ""
-    if any(row.note for row in result.tensors if row.verdict is Verdict.DIFFERENT):
+    if any(row.note or row.name.startswith("Input") for row in result.tensors if row.verdict is Verdict.DIFFERENT):
         return ""
     return f" It would pass with --atol {_rounded_up(max(needed))}."
 

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from nndump.analysis.results import LayerResult, Metrics, NetworkResult, TensorResult, Verdict
 from nndump.core.wording import count
-from nndump.report.comparison_words import figure, layer_name
+from nndump.report.comparison_words import figure, layer_name, request_words
 from nndump.report.terminal import table, text
 
 STYLES = {Verdict.SAME: "green", Verdict.NOISE: "green", Verdict.INCOMPLETE: "yellow", Verdict.DIFFERENT: "red"}
@@ -72,9 +72,9 @@ def _footnotes(rows: Sequence[TensorResult], result: NetworkResult) -> Iterator[
         for note in filter(None, [row.note, *(_oddities(row.metrics) if row.metrics else ())]):
             notes.setdefault((row.name, note), []).append(row)
     for (name, note), sharing in notes.items():
-        numbers = ", ".join(str(row.request) for row in sharing if row.request is not None)
+        which = request_words((row.request for row in sharing), result)
         if not any(note in finding.evidence for finding in result.findings):
-            yield f"{name}{f', request {numbers}' if numbers else ''}: {note}."
+            yield f"{name}{f', {which}' if which else ''}: {note}."
 
 
 def _oddities(metrics: Metrics) -> Iterator[str]:
@@ -94,7 +94,8 @@ def layer_table(result: NetworkResult, *, verbose: bool) -> Iterator[RenderableT
         return
     shown = list(range(len(rows))) if verbose else _notable_layers(result)
     if not shown:
-        yield text(f"All {count(len(rows), 'logged layer')} agree too; --verbose lists them.", "dim")
+        if result.candidate:
+            yield text(f"No logged layer is at fault; --verbose lists all {len(rows):,}.", "dim")
         return
     titles = ["layer", "verdict", ">local error", ">noise band", ">accumulated", ">signal", ">step"]
     cells = []
@@ -102,8 +103,12 @@ def layer_table(result: NetworkResult, *, verbose: bool) -> Iterator[RenderableT
         cells += _gap(index - before - 1, len(titles))
         cells.append(_layer_cells(rows[index]))
     yield _without_empty_columns(titles, cells + _gap(len(rows) - shown[-1] - 1, len(titles)))
-    local = "Local error arises in the layer itself; accumulated error includes what it inherits. "
-    yield text(f"{local if any(row.local_error is not None for row in rows) else ''}All are RMS.", "dim")
+    if any(row.local_error is not None for row in rows):
+        yield text(
+            "Errors are RMS. Local error arises in the layer itself; accumulated error adds what it inherits.", "dim"
+        )
+    elif any(row.accumulated_error is not None for row in rows):
+        yield text("Errors are RMS, against the reference's layer.", "dim")
 
 
 def _notable_layers(result: NetworkResult) -> list[int]:

@@ -20,11 +20,11 @@ def subject(result: NetworkResult) -> str:
         parts.append(f"network {result.candidate.id}{theirs}")
     elif names := list(dict.fromkeys(tensor.name for tensor in result.tensors)):
         parts.append(names[0] if len(names) == 1 else count(len(names), "layer" if result.layers else "tensor"))
-    parts.append(_requests((tensor.request for tensor in result.tensors), result))
+    parts.append(request_words((tensor.request for tensor in result.tensors), result))
     return ", ".join(filter(None, parts))
 
 
-def _requests(numbers: Iterable[int | None], result: NetworkResult) -> str:
+def request_words(numbers: Iterable[int | None], result: NetworkResult) -> str:
     known = {number for number in numbers if number is not None}
     noun = ("request" if result.candidate else "iteration") + "s" * (len(known) > 1)
     return f"{noun} {some(ranges(known).split(', '), 6)}" if known else ""
@@ -79,7 +79,7 @@ def details(finding: Finding, result: NetworkResult, *, verbose: bool) -> Iterat
         heirs = f"{finding.inherited:,} layers after it only inherit"
         yield f"The {heirs if finding.inherited > 1 else 'layer after it only inherits'} the error."
     everywhere = {tensor.request for tensor in result.tensors} - {0} <= set(finding.requests)
-    if not everywhere and (which := _requests(finding.requests, result)):
+    if not everywhere and (which := request_words(finding.requests, result)):
         yield f"Seen in {which}."
     shown = finding.candidates if verbose else finding.candidates[:_MOST_CANDIDATES]
     yield from (f"- {statement(other)}" for other in shown)

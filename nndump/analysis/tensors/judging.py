@@ -12,6 +12,8 @@ from nndump.analysis.tensors.tolerance import Bound
 from nndump.core import FloatArray, Tensor
 from nndump.nnapi.accuracy import LEAST_FOR_STATISTICS
 
+NO_SCALE = "one side holds real values, and the other quantized ones of unknown scale"
+
 
 @dataclass(frozen=True)
 class Judgement:
@@ -36,9 +38,8 @@ def judge(reference: Tensor, candidate: Tensor, bound: Bound, *, saturate: bool 
     if not same_layout(reference.shape, candidate.shape):
         return Judgement(Verdict.DIFFERENT, metrics, shapes)
     if metrics.mismatches > math.ceil(bound.limits.wrong_share * metrics.compared) or excess:
-        if lacks_scale(reference, candidate) or lacks_scale(candidate, reference):
-            note = "one side holds quantized values of unknown scale; pass --dtype, --scale and --zero-point"
-            return Judgement(Verdict.INCOMPLETE, note=note)
+        if _lacks_scale(reference, candidate) or _lacks_scale(candidate, reference):
+            return Judgement(Verdict.INCOMPLETE, note=NO_SCALE)
         return Judgement(Verdict.DIFFERENT, metrics, "" if metrics.mismatches else excess)
     return _passed(metrics, Verdict.SAME if same else Verdict.NOISE)
 
@@ -143,7 +144,7 @@ def _common_range(reference: Tensor, candidate: Tensor) -> tuple[float, float] |
     return (low, high) if high - low >= max(high - low for low, high in ranges) * 0.9 else None
 
 
-def lacks_scale(tensor: Tensor, other: Tensor) -> bool:
+def _lacks_scale(tensor: Tensor, other: Tensor) -> bool:
     """Whether `tensor` is bytes with no scale and `other` is real values, so that their units are not the same."""
     if tensor.dtype.is_float or tensor.info.quantization or not (tensor.inferred or tensor.dtype.is_quantized):
         return False
