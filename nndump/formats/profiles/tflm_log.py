@@ -69,7 +69,7 @@ def _read(source: Source) -> Profile:
         elif found[4] or _OPERATOR.fullmatch(found[1]):
             events.append(event_span(found[1], found[2]))
             no_rate |= int(found[2]) > 0 and int(found[3]) == 1000 * int(found[2])
-        else:
+        elif line.ended or found[1].endswith(")"):  # Otherwise the full stop may have been cut off.
             wrappers[len(events)] = event_span(found[1], found[2])
     cut = bool(warnings)
     if no_rate:
