@@ -46,14 +46,16 @@ def _from_numbers(path: Path, text: bytes, hint: TensorInfo | None) -> Tensor:
     body = text if label else text.replace(b":", b" ") + b"\n"
     source = Text(path, io.BytesIO(body), start + len(label), len(body))
     stated = (dtype for dtype in DataType if label.lower().endswith(f", {dtype} : ".lower().encode()))
-    values = source.values(next(stated, hint.dtype if hint else None), MAX_ELEMENTS)
+    dtype = next(stated, hint.dtype if hint else None)
+    dequantized = bool(label and dtype and dtype.is_quantized and body.find(b".", source.start) >= 0)
+    values = source.values(DataType.FLOAT32 if dequantized else dtype, MAX_ELEMENTS)
     if not values.found:
         raise FormatError(path, "holds no values; the run probably failed.")
 
     begun = values.found + (not body[-1:].isspace())
     expected = (hint.size or 0) if hint and label else 0
     data, missing = padded(path, values, fitted_shape(path, max(begun, expected), hint))
-    warnings = []
+    warnings = [f"{path}: holds fractions, so it is read as dequantized, not as {dtype}."] if dequantized else []
     if missing is not None:
         cause = "it was cut short, or the space after its last value was trimmed"
         warnings.append(f"{path}: ends after {values.found:,} of {data.size:,} values; {cause}.")

@@ -141,6 +141,15 @@ def test_executenetwork_gets_the_model_inputs_and_command(cli, capture, tmp_path
     assert "adb shell" in cli("convert", capture, folder, "--to", "executenetwork", "--force").stdout
 
 
+def test_executenetwork_outputs_are_read_back(cli, capture, tmp_path):
+    folder = tmp_path / "run"
+    options = options_of(cli("convert", capture, folder, "--to", "executenetwork", "--json"))
+    for request, name in enumerate(options["-w"].split(","), 1):
+        values = (capture / f"0_{request}.dump_Output0.dump").read_text().splitlines()[4]
+        (folder / name).write_text(f"Output_0, QAsymmS8 : {values}")
+    assert cli("diff", capture, folder, "--json").json["verdict"] == "same"
+
+
 def test_executenetwork_writes_outputs_in_order_of_name(cli, tmp_path):
     source = Layer(0, "Input", "Input_0", outputs=(TensorInfo((2,), DataType.FLOAT32),), params={"binding": 0})
     sink = Layer(1, "Output", inputs=(Port(0),))

@@ -106,6 +106,13 @@ def test_every_executenetwork_writer(tmp_path, text, given, dtype, values):
     assert bool(tensor.warnings) == text.startswith(b"0.500000")
 
 
+def test_an_output_that_executenetwork_dequantized(tmp_path):
+    (tmp_path / "out.txt").write_bytes(b"Output_0: 0 0.25 ")
+    tensor = read_output(tmp_path / "out.txt", TensorInfo((2,), DataType.QASYMM_U8, Quantization((0.25,), 3)))
+    assert tensor.dequantize().tolist() == [0, 0.25]
+    assert "dequantized" in tensor.warnings[0]
+
+
 def test_a_cut_executenetwork_output(tmp_path):
     (tmp_path / "out.txt").write_bytes(b"Output_0: 0.5 0.25 1")
     assert read_output(tmp_path / "out.txt", TensorInfo((2, 2))).missing.tolist() == [[False, False], [True, True]]
