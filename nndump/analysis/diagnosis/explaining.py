@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from nndump.analysis.diagnosis.band import MARGIN
 from nndump.analysis.diagnosis.effort import Effort, worth_a_search
 from nndump.analysis.diagnosis.findings import culprit, with_errors
+from nndump.analysis.diagnosis.non_finite import with_overflow
 from nndump.analysis.diagnosis.search import Guess, Outcome, Search
 from nndump.analysis.diagnosis.trial import Trial
 from nndump.analysis.results import Cause, Finding, LayerRef, Verdict
@@ -101,7 +104,7 @@ def _from_values(trials: Sequence[Trial], port: Port) -> Finding | None:
         trial.band.draw(8)
     references, candidates = [t.expected[index] for t in whole], [t.actual[index] for t in whole]
     hypothesis = explain(references, candidates, is_noise, info=trials[0].info(port))
-    if not hypothesis:
+    if not hypothesis or hypothesis.cause is Cause.NON_FINITE:
         return None
     return _sized(Finding(hypothesis.cause, hypothesis.evidence), whole, port, errors(hypothesis.expected))
 
@@ -109,7 +112,9 @@ def _from_values(trials: Sequence[Trial], port: Port) -> Finding | None:
 def _unexplained(trials: Sequence[Trial], port: Port, outcome: Outcome) -> Finding:
     first = trials[0]
     if evidence := describe_non_finite(first.baseline.values[port], first.observed[port].values):
-        return Finding(Cause.NON_FINITE, evidence)
+        finding = Finding(Cause.NON_FINITE, evidence)
+        device_overflowed = np.isfinite(first.baseline.values[port]).all()
+        return with_overflow(finding, first.layers, first.baseline.values) if device_overflowed else finding
     tried = f", and none of {count(outcome.tried, 'known mistake')} reproduces it" if outcome.tried > 1 else ""
     if sole := first.segment.sole_layer:
         output = "its output" if port.layer == sole.id else "its output, with the layers that are fused to it,"

@@ -135,14 +135,16 @@ def wrong_input_zero_point(layer: Layer, graph: Graph) -> Iterator[Mistake]:
         return
     right, scale = quantization.zero_point, quantization.scales[0]
 
-    def using(zero_point: int, rare: bool = False) -> Mistake:
+    low, high = (graph.info(layer.inputs[0]).dtype or DataType.SIGNED32).limits
+
+    def using(zero_point: int, rare: bool = False) -> Mistake | None:
+        if zero_point == right or not low <= zero_point <= high:
+            return None
         evidence = f"input zero point {right} is " + (f"taken as {zero_point}" if zero_point else "ignored")
         kernel = _on_inputs(lambda inputs: [inputs[0] + (right - zero_point) * scale, *inputs[1:]])
         return Mistake(Cause.QUANTIZATION, evidence, layer, kernel, rare, lambda step: using(zero_point + step))
 
-    if right:
-        yield using(0)
-    yield from (using(right + distance, rare=True) for distance in (4, -4, 20, -20))
+    yield from filter(None, (using(0), *(using(right + distance, rare=True) for distance in (4, -4, 20, -20))))
 
 
 def ignored_output_zero_point(layer: Layer, graph: Graph) -> Iterator[Mistake]:
@@ -161,15 +163,17 @@ def float16_overflow(layer: Layer, graph: Graph) -> Iterator[Mistake]:
         return np.where(np.abs(values) * terms > _HALF_MAX, np.copysign(np.inf, values), values)
 
     limit = f"{_HALF_MAX:.0f}, the largest float16"
-    yield Mistake(Cause.NON_FINITE, f"values pass {limit}, and become infinite", layer, _on_outputs(overflowed))
+    yield Mistake(
+        Cause.NON_FINITE, f"values pass {limit}, and become infinite", layer, _on_outputs(overflowed), half=True
+    )
     saturated = _on_outputs(lambda exact: np.clip(exact, -_HALF_MAX, _HALF_MAX))
-    yield Mistake(Cause.CLAMP, f"values saturate at {limit}", layer, saturated)
+    yield Mistake(Cause.CLAMP, f"values saturate at {limit}", layer, saturated, half=True)
     if layer.type == "Mean" or layer.params.get("method") == "Average":
 
         def kernel(layer: Layer, inputs: list[FloatArray]) -> tuple[FloatArray, ...]:
             return (overflowed(correct(layer, inputs)[0], sum_length(layer, inputs)),)
 
-        yield Mistake(Cause.NON_FINITE, f"the sum passes {limit}, before it is divided", layer, kernel)
+        yield Mistake(Cause.NON_FINITE, f"the sum passes {limit}, before it is divided", layer, kernel, half=True)
 
 
 def wrapped_output(layer: Layer, graph: Graph) -> Iterator[Mistake]:

@@ -21,7 +21,7 @@ _FITTED = 4  # And this many have their number fitted.
 _MOST_INDEPENDENT = 20.0  # Errors of neighbouring elements are correlated, so more of them are no more evidence.
 _RIVAL = 2.5  # The log-likelihood ratio below which two explanations cannot be told apart.
 _SURE, _SURE_INSIDE_BAND = 1.0, 6.0  # What a blame needs beyond the log of the number of things tried.
-_FIT_MARGIN = 1.5  # Among hundreds of guesses some land near the band by chance, so a fit must land well inside.
+_FIT_MARGIN = 1.25  # Among hundreds of guesses some land near the band by chance, so a fit must land well inside.
 _NON_FINITE = 1e12
 
 
@@ -32,6 +32,7 @@ class Guess:
     mistakes: tuple[Mistake, ...]
     energy: float  # The sum of squared errors.
     spread: float  # How many elements carry that sum.
+    surprise: float  # How unlikely, as a log, a guess is to remove every error of a quantized tensor by chance.
 
 
 @dataclass(frozen=True)
@@ -121,17 +122,20 @@ class Search:
         predictions = [trial.predict(mistakes) for trial in trials]
         if mistakes and not any(predictions):
             return None
-        energy = fourth = 0.0
+        energy = fourth = surprise = 0.0
         for trial, predicted in zip(trials, predictions, strict=True):
             for port, error in zip(trial.targets, trial.errors(predicted or trial.expected), strict=True):
                 squares = np.square(np.minimum(error / self._scales.get(port, 1.0), _NON_FINITE))
                 energy, fourth = energy + float(squares.sum()), fourth + float(np.vdot(squares, squares))
-        return Guess(mistakes, energy, energy**2 / fourth if fourth else 1.0)
+                if step := trial.info(port).step:
+                    surprise += float(np.log1p(2 * error / step).sum())
+        return Guess(mistakes, energy, energy**2 / fourth if fourth else 1.0, surprise)
 
     def _evidence(self, worse: Guess, better: Guess) -> float:
-        """The log-likelihood ratio, for normal errors of unknown size."""
+        """The log-likelihood ratio, for normal errors of unknown size, or for an exact match."""
         ratio = (worse.energy + self._grain) / (better.energy + self._grain)
-        return min(worse.spread, _MOST_INDEPENDENT) / 2 * math.log(ratio)
+        normal = min(worse.spread, _MOST_INDEPENDENT) / 2 * math.log(ratio)
+        return normal if better.energy else max(normal, worse.surprise)
 
     def _fits(self, ranked: Sequence[Guess]) -> bool:
         """Whether the best guess leaves only noise, in every request."""

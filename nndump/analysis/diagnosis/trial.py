@@ -8,10 +8,11 @@ import numpy as np
 
 from nndump.analysis.diagnosis.band import Band
 from nndump.analysis.diagnosis.mistake import Mistake, kernel_with
+from nndump.analysis.diagnosis.non_finite import lost
 from nndump.analysis.diagnosis.readings import Reading
 from nndump.analysis.diagnosis.segments import Segment, stored_info
 from nndump.analysis.results import Verdict
-from nndump.analysis.tensors.metrics import absolute_error
+from nndump.analysis.tensors.metrics import Mask, absolute_error
 from nndump.core import DataType, FloatArray, Layer, Port, TensorInfo
 from nndump.replay.executor import Replay, replay
 from nndump.replay.jitter import Jitter, last_place
@@ -75,7 +76,14 @@ class Trial:
 
     @cached_property
     def _poisoned(self) -> bool:
-        return not _all_finite([reading.values for reading in self.given.values()])
+        return any(lost(reading.values).any() for reading in self.given.values())
+
+    @cached_property
+    def _undefined(self) -> dict[Port, Mask]:
+        """Where an overflow in the inputs reaches the targets. Backends differ on what becomes of it."""
+        given = {port: np.where(lost(source.values), np.nan, source.values) for port, source in self.given.items()}
+        spread = replay(self.layers, given).values
+        return {port: lost(spread[port]) | lost(self.observed[port].values) for port in self.targets}
 
     def errors(self, expected: Sequence[FloatArray]) -> list[FloatArray]:
         """How far the device is from these values of the targets."""
@@ -85,8 +93,7 @@ class Trial:
             if (missing := self.observed[port].missing) is not None:
                 error = np.where(missing, 0.0, error)
             if self._poisoned:
-                # Backends differ on what ReLU or a maximum makes of NaN, and that error began earlier.
-                error = np.where(np.isfinite(values), error, 0.0)
+                error = np.where(self._undefined[port], 0.0, error)
             errors.append(error)
         return errors
 
@@ -106,6 +113,7 @@ class Trial:
     def band_around(self, expected: Sequence[FloatArray], mistakes: Sequence[Mistake] = ()) -> Band:
         """The band of a backend that makes these mistakes, and whose values without jitter are `expected`."""
         half = {layer.id for layer in self.segment.layers if layer.half or self.leeway.half}
+        half |= {mistake.layer.id for mistake in mistakes if mistake.half}
         wrong = {mistake.layer.id: mistake.layer for mistake in mistakes}
         layers = [wrong.get(layer.id, layer) for layer in self.layers]
 

@@ -79,20 +79,17 @@ def wrong_weight_zero_point(layer: Layer, graph: Graph) -> Iterator[Mistake]:
         return
     dtype, right = layer.weights["weights"].dtype, quantization.zero_point
 
-    def using(zero_point: int, rare: bool = False) -> Mistake:
-        def nudge(step: int) -> Mistake | None:
-            moved = zero_point + step
-            return using(moved) if moved != right and dtype.limits[0] <= moved <= dtype.limits[1] else None
-
+    def using(zero_point: int, rare: bool = False) -> Mistake | None:
+        if zero_point == right or not dtype.limits[0] <= zero_point <= dtype.limits[1]:
+            return None
         evidence = f"weight zero point {right} is " + (f"taken as {zero_point}" if zero_point else "ignored")
         wrong = _requantized(layer, lambda old: replace(old, zero_point=zero_point), "weights")
-        return Mistake(Cause.QUANTIZATION, evidence, wrong, rare=rare, nudge=nudge)
+        return Mistake(Cause.QUANTIZATION, evidence, wrong, rare=rare, nudge=lambda step: using(zero_point + step))
 
+    # Starting points, from which the search fits the value.
     symmetric = dtype is not DataType.QASYMM_U8 and right == 0
-    if not symmetric:
-        yield from (using(value) for value in (0, 128) if value != right)
-    for distance in (2, 6, 18):
-        yield from (using(right + sign * distance, rare=symmetric) for sign in (1, -1))
+    starts = dict.fromkeys((0, 128, *(right + distance for distance in (2, -2, 6, -6, 18, -18))))
+    yield from filter(None, (using(start, rare=symmetric) for start in starts))
 
 
 def wrong_weight_sign(layer: Layer, graph: Graph) -> Iterator[Mistake]:
