@@ -115,15 +115,15 @@ CASES = {
 }
 
 
-def build(name):
-    net = Net()
+def build(name, first=0):
+    net = Net(first)
     net.output(CASES[name](net, net.input(BYTES if name.startswith("bytes") else BYTES.shape)))
     return net
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_arm_nn_computes_and_writes_back_the_same_layer(oracle, tmp_path, name):
-    net = build(name)
+    net = build(name, first=7)
     output, values = run(oracle, net, tmp_path)
     graph = net.graph()
     np.testing.assert_allclose(output, values[graph.outputs[0].inputs[0]], rtol=1e-4, atol=1e-4)
@@ -164,6 +164,11 @@ def cancelled_permutes(net, x):
     return net.conv(net.permute(net.relu6(net.permute(net.conv(x), 0, 3, 1, 2)), 0, 2, 3, 1))
 
 
+def square_permutes(net, x):
+    """No shape shows which of the two was moved."""
+    return net.permute(net.relu6(net.permute(net.conv(net.reshape(x, 1, 3, 3, 8), 3), 0, 2, 3, 1)), 0, 2, 1, 3)
+
+
 # With how many layers must end up with no value of their own.
 REWRITES = {
     "twins": (twins, 0),
@@ -174,6 +179,7 @@ REWRITES = {
     "permute_as_reshape": (lambda net, x: net.conv(net.permute(net.conv(x, 1), 0, 3, 1, 2)), 0),
     "permute_then_reshape": (lambda net, x: net.reshape(net.permute(net.conv(x, 1), 0, 3, 1, 2), 1, 24), 1),
     "moved_permute": (moved_permute, 3),
+    "square_permutes": (square_permutes, 2),
     "cancelled_permutes": (cancelled_permutes, 3),
 }
 

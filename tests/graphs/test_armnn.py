@@ -139,6 +139,11 @@ def test_tensor_info(tmp_path, table, expected):
     assert read(tmp_path, layer(24, 1, [0], [table]))[1].outputs == (expected,)
 
 
+def test_a_cast_knows_how_its_input_is_stored(tmp_path):
+    cast = read(tmp_path, layer(62, 1, [0], [IMAGE]), source=BYTES)[1]
+    assert cast.params == {"input_scale": 0.5, "input_zero_point": -3}
+
+
 def test_an_overridden_input_becomes_a_reshape(tmp_path):
     plain, seen = ({1: (0, 0), 2: i8(flag), 3: info((1, 32))} for flag in (0, 1))
     graph = read(tmp_path, layer(2, 1, [plain, seen], [IMAGE]))

@@ -114,6 +114,7 @@ def test_an_exported_dot_reads_back(tmp_path):
     [
         ("", "is empty"),
         ("hello\nworld", "not a graph in the DOT language"),
+        ("digraph { a [name=b] }", "pydot cannot read"),
         ("digraph {}", "no layers"),
         ("digraph { a -> b -> a }", "cycle"),
         ("digraph " + "{" * 100 + "}" * 100, "nests more than"),
@@ -123,7 +124,7 @@ def test_an_exported_dot_reads_back(tmp_path):
         (SAMPLE.read_text().replace("A : 6.000000", "A : six"), "line 6: .*six"),
         (SAMPLE.read_text().replace("[1,12,12,3]", "[99999,99999]"), "line 28: .*limits"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_bad_files_are_refused(tmp_path, capsys, text, message):
     with pytest.raises(FormatError, match=message):

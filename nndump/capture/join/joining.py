@@ -75,9 +75,10 @@ def _half_layers(model: Graph, optimized: Graph, places: Mapping[int, Place]) ->
         origin[node.id] = sources[0] if passes else node
         if node.type == "ConvertFp32ToFp16":
             reduced |= any(source.id in float_ends for source in sources)
+        elif node.type == "Output":
+            reduced |= node.id in float_ends and any(source.type == "ConvertFp16ToFp32" for source in sources)
         elif node.type == "ConvertFp16ToFp32" or node.id in float_ends or (sources and sources[0].id in wide):
             wide.add(node.id)
-            reduced |= node.id in float_ends and any(source.type == "ConvertFp16ToFp32" for source in sources)
     # Where the islands reach both ends, only conversions in the middle are left to show the option.
     declared = {info.dtype for layer in model for info in layer.outputs}
     reduced |= DataType.FLOAT16 not in declared and any(node.type.startswith("ConvertFp") for node in optimized)
@@ -108,10 +109,13 @@ def _telling(graph: Graph) -> Sequence[Layer]:
 
 def _changed(joined: Graph, optimized: Graph) -> list[str]:
     clauses = []
+    padded: set[int] = set()  # Layers that read a Pad, with nothing between but what the optimizer may remove.
+    for layer in joined:
+        if layer.type == "Pad" or (layer.type in MOVERS and layer.id in padded):
+            padded.update(consumer.id for consumer in joined.consumers(layer.id))
     for layer in _telling(joined):
         if layer.guid is not None:
-            source = joined[layer.inputs[0].layer] if layer.inputs else layer
-            for key, ours, theirs in differences(layer, optimized[layer.guid], padded=source.type == "Pad")[:1]:
+            for key, ours, theirs in differences(layer, optimized[layer.guid], padded=layer.id in padded)[:1]:
                 clauses.append(f"{layer.label} has {key} {ours} in the model and {theirs} in the DOT")
     return clauses
 

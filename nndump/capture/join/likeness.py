@@ -6,9 +6,11 @@ from typing import Any
 from nndump.core import Layer, TensorInfo
 from nndump.formats.armnn.naming import BINARY_TYPES
 
-PERMUTES = ("Permute", "Transpose")
-MOVERS = ("Reshape", *PERMUTES)
+MOVERS = ("Reshape", "Permute", "Transpose")
 """Types that the optimizer freely adds, merges, moves, removes and turns into each other."""
+
+RESHAPABLE = ("Activation", "Addition", "Multiplication", "Floor", "Constant")
+"""Types whose axes the optimizer may reorder, as it moves a permute up through them or prepares a broadcast."""
 
 OPAQUE = ("PreCompiled", "Fused")
 """Types that stand for a part of the model which a backend took over whole."""
@@ -37,22 +39,12 @@ def same_output(layer: Layer, node: Layer) -> bool:
     return all(any(same_shape(ours, theirs) for ours in layer.outputs) for theirs in node.outputs)
 
 
-def alike(layer: Layer, node: Layer, *, any_order: bool = False) -> bool:
-    """With `any_order`, the node's axes may be permuted. A Constant's always may: it is reshaped to broadcast."""
+def alike(layer: Layer, node: Layer) -> bool:
     if not same_type(layer, node):
         return False
     if same_output(layer, node):
         return True
-    return (any_order or layer.type == "Constant") and layer.outputs[0].size == node.outputs[0].size
-
-
-def reorders(layer: Layer) -> bool:
-    """Whether it changes the order of the elements in memory, as a Reshape does not."""
-    shape, axes = layer.outputs[0].shape, layer.params.get("axes", ())
-    if layer.type not in PERMUTES or shape is None:
-        return False
-    moved = [axis for axis, size in zip(axes, shape, strict=False) if size != 1]
-    return moved != sorted(moved)
+    return layer.type in RESHAPABLE and bool(layer.outputs) and layer.outputs[0].size == node.outputs[0].size
 
 
 def differences(layer: Layer, node: Layer, *, padded: bool = False) -> list[tuple[str, Any, Any]]:

@@ -6,17 +6,17 @@ Both files keep a layer's inputs in slot order, so the walk never has to choose 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import islice, product
+from itertools import islice, pairwise, product
 from typing import NamedTuple
 
+from nndump.capture.join.axis_order import Order, before_layer, before_node, order_of
 from nndump.capture.join.likeness import (
     MOVERS,
     OPAQUE,
     PAD_FOLDING,
-    PERMUTES,
+    RESHAPABLE,
     alike,
     differences,
-    reorders,
     same_output,
     same_shape,
 )
@@ -24,8 +24,6 @@ from nndump.core import Graph, Layer
 from nndump.core.graph import PLUMBING
 
 _LOOK_AHEAD = 4  # Layers to skip on either side, at most, to get back in step.
-# The optimizer moves a permute up through these, towards one that it may cancel.
-_ELEMENTWISE = ("Activation", "Addition", "Multiplication", "Floor")
 
 
 class Place(NamedTuple):
@@ -37,7 +35,7 @@ class _Step(NamedTuple):
     layer: Layer
     node: Layer  # The node that should give the same value.
     reader: Layer  # The node that the walk came from.
-    permuted: bool = False  # The node's value has its axes in another order.
+    order: Order = ()
 
 
 def trace(model: Graph, optimized: Graph, outputs: Iterable[tuple[Layer, Layer]]) -> dict[int, Place]:
@@ -73,27 +71,25 @@ class _Tracer:
         return [self.real[port.layer] for port in node.inputs]
 
     def take(self, step: _Step) -> None:
-        layer, node, reader, permuted = step
-        permuted = permuted and layer.type in _ELEMENTWISE
+        layer, node, reader, order = step
         if layer.id in self.bound:
             return
         if node.type in OPAQUE:
             self.swallow(layer, node)
-        elif group := self.group(layer, node, permuted):
-            self.bind(group, node, permuted)
-        elif node.type in MOVERS and node.inputs and not self.removed(layer, node):
-            self.pending.append(_Step(layer, self.sources(node)[0], reader, step.permuted != reorders(node)))
-        elif layer.type in MOVERS or (layer.type == "Pad" and reader.type in PAD_FOLDING):
+        elif group := self.group(layer, node, order):
+            self.bind(group, node, order if layer.type in RESHAPABLE else ())
+        elif node.type in MOVERS and node.inputs and self.added(step):
+            self.pending.append(_Step(layer, self.sources(node)[0], reader, before_node(order, node)))
+        elif layer.inputs and (layer.type in MOVERS or (layer.type == "Pad" and reader.type in PAD_FOLDING)):
             self.places.setdefault(layer.id, Place(reader, fused=True))
-            self.pending.append(_Step(self.producers(layer)[0], node, reader, step.permuted != reorders(layer)))
+            self.pending.append(_Step(self.producers(layer)[0], node, reader, before_layer(order, layer)))
         else:
             self.resume(step)
 
-    def group(self, layer: Layer, node: Layer, permuted: bool = False) -> list[Layer]:
+    def group(self, layer: Layer, node: Layer, order: Order = ()) -> list[Layer]:
         """The layers that `node` computes, from `layer` back to the first; none if it does not compute `layer`."""
         if layer.type in MOVERS and node.type in MOVERS:
-            agree = reorders(layer) == reorders(node) or (node.type in PERMUTES and "axes" not in node.params)
-            return [layer] if agree and same_output(layer, node) else []
+            return [layer] if not order and same_output(layer, node) else []
         group = [layer]
         if layer.type == "Activation" and "fused_function" in node.params:
             group += self.producers(layer)[:1]
@@ -101,36 +97,39 @@ class _Tracer:
             group += self.producers(group[-1])[:1]
         while node.type == "Constant" and group[-1].type in ("Dequantize", *MOVERS) and len(group) <= _LOOK_AHEAD:
             group += self.producers(group[-1])[:1]
-        return group if alike(group[-1], node, any_order=permuted) else []
+        return group if alike(group[-1], node) else []
 
-    def removed(self, layer: Layer, node: Layer) -> bool:
-        """Of a layer and a moving node that differ: whether the layer was removed, not the node added."""
+    def added(self, step: _Step) -> bool:
+        """Of a moving node and a layer that it does not compute: whether to pass over the node, not the layer."""
+        layer, node, _, order = step
         if layer.type not in (*MOVERS, "Pad"):
-            return False
-        earlier = islice(self.upstream(node, self.optimized), 1, _LOOK_AHEAD)
-        for candidate in earlier:
-            if self.group(layer, candidate):
-                return False
-            if candidate.type not in MOVERS:
+            return True
+        for later, earlier in pairwise(islice(self.upstream(node, self.optimized), _LOOK_AHEAD)):
+            if later.type not in MOVERS:
                 break
-        return True
+            order = before_node(order, later)
+            if self.group(layer, earlier, order):
+                return True
+        # A permute never moves past a reshape, so permutes are used up first.
+        return bool(order_of(node)) and not order_of(layer)
 
-    def bind(self, group: list[Layer], node: Layer, permuted: bool = False) -> None:
+    def bind(self, group: list[Layer], node: Layer, order: Order = ()) -> None:
         for layer in group:
             if layer.id not in self.bound:
-                elsewhere = permuted or layer is not group[0] or not same_output(layer, node)
+                elsewhere = bool(order) or layer is not group[0] or not same_output(layer, node)
                 self.places[layer.id] = Place(node, elsewhere)
         self.bound.add(group[0].id)
         producers, sources = self.producers(group[-1]), self.sources(node)
         if len(producers) == len(sources) == 2 and self.agreeing(producers, sources) == 0:
             sources = sources[::-1] if self.agreeing(producers, sources[::-1]) == 2 else sources
+        order = before_node(before_layer(order, group[-1]), node)
         # The DOT's further inputs are the Constant layers of weights.
-        self.pending.extend(_Step(*pair, node, permuted) for pair in zip(producers, sources, strict=False))
+        self.pending.extend(_Step(*pair, node, order) for pair in zip(producers, sources, strict=False))
 
     def agreeing(self, layers: list[Layer], nodes: list[Layer]) -> int:
         pairs = zip(layers, nodes, strict=True)
         return sum(
-            layer.type in MOVERS or node.type in (*MOVERS, *OPAQUE) or bool(self.group(layer, node, True))
+            layer.type in MOVERS or node.type in (*MOVERS, *OPAQUE) or bool(self.group(layer, node))
             for layer, node in pairs
         )
 

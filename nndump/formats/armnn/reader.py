@@ -109,6 +109,8 @@ class _Reader:
         if layer.type in weights.WEIGHTED:
             return self.weighted(layer, record, wiring)
         kind, params = canonical(layer.type, dict(layer.params))
+        if kind == "Cast" and (stored := wiring.info(layer.inputs[0]).quantization) and stored.axis is None:
+            params = {"input_scale": stored.scales[0], "input_zero_point": stored.zero_point}  # It casts stored values.
         return replace(layer, type=kind, params=params, weights=_inline_constants(layer.type, record))
 
     def described(self, layer: Layer, descriptor: Record | None, wiring: Graph) -> Layer:

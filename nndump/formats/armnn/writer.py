@@ -19,7 +19,8 @@ _LAST_LEGACY_TAG = UNIONS["Layer"].index("RankLayer")
 def write_armnn(file: BinaryIO, graph: Graph, *, legacy: bool = False) -> None:
     """As release 23.08 writes it, or with `legacy` as 20.08 does: weights inline, and depthwise ones as [M,I,H,W].
 
-    Layers keep their ids. Raises NndumpError, before writing anything, for a layer that the format cannot hold.
+    Layers keep their ids, unless those have gaps. Raises NndumpError, before it writes anything, for a layer that the
+    format cannot hold.
     """
     if graph.structure_only:
         raise NndumpError("a graph read from DOT has no types or weights, and cannot be written as an .armnn.")
@@ -35,14 +36,14 @@ def write_armnn(file: BinaryIO, graph: Graph, *, legacy: bool = False) -> None:
         "constantTensorsAsInputs": int(not legacy),
     }
     ids = {"inputIds": writer.bindings["Input"], "outputIds": writer.bindings["Output"]}
-    file.write(encode({"layers": writer.entries, "featureVersions": versions, **ids}))
+    file.write(encode({"layers": writer.in_index_order(), "featureVersions": versions, **ids}))
 
 
 class _Writer:
     def __init__(self, graph: Graph, legacy: bool) -> None:
         self.graph = graph
         self.legacy = legacy
-        self.entries: list[Record] = []
+        self.entries: dict[int, tuple[Layer, Record]] = {}
         self.bindings: dict[str, list[int]] = {"Input": [], "Output": []}
         self.positions = {layer.id: index for ends in (graph.inputs, graph.outputs) for index, layer in enumerate(ends)}
         used = {layer.id for layer in graph}
@@ -65,11 +66,22 @@ class _Writer:
         elif layer.weights:
             constants = {name: constant_record(tensor) for name, tensor in layer.weights.items()}
             record |= {"inputParams": constants} if "inputParams" in TABLES[table] else constants
-        record["base"] = _base(layer)
         if layer.type in self.bindings:
             self.bindings[layer.type].append(self.positions[layer.id])
-            record["base"] = {"base": record["base"], "layerBindingId": self.positions[layer.id]}
-        self.entries.append({"layer": (table, record)})
+        self.entries[layer.id] = layer, record | {"base": _base(layer)}
+
+    def in_index_order(self) -> list[Record]:
+        """Arm NN's own reader takes a layer's index for its position in the file."""
+        indices = {layer_id: index for index, layer_id in enumerate(sorted(self.entries))}
+        entries = []
+        for layer, record in map(self.entries.__getitem__, indices):
+            sources = [(indices[port.layer], port.slot) for port in layer.inputs]
+            slots = [{"index": slot, "connection": source} for slot, source in enumerate(sources)]
+            base = record["base"] | {"index": indices[layer.id], "inputSlots": slots}
+            if layer.type in self.bindings:
+                base = {"base": base, "layerBindingId": self.positions[layer.id]}
+            entries.append({"layer": (f"{layer.type}Layer", record | {"base": base})})
+        return entries
 
     def add_weights(self, layer: Layer, record: Record) -> Layer:
         """Put constant weights and bias in `record` or in Constant layers. Gives the layer with its inputs to match."""
@@ -101,9 +113,7 @@ class _Writer:
 
 def _base(layer: Layer) -> Record:
     return {
-        "index": layer.id,
         "layerName": layer.name,
         "layerType": layer.type,
-        "inputSlots": [{"index": slot, "connection": port} for slot, port in enumerate(layer.inputs)],
         "outputSlots": [{"index": slot, "tensorInfo": info_record(info)} for slot, info in enumerate(layer.outputs)],
     }

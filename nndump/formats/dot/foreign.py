@@ -55,8 +55,12 @@ def _parse(path: Path, text: str) -> Any:
             raise FormatError(path, f"nests more than {_DEEPEST} levels deep.")
     # pydot prints a syntax error instead of raising it.
     with contextlib.redirect_stdout(io.StringIO()) as complaint, warnings.catch_warnings(action="ignore"):
-        if graphs := pydot.graph_from_dot_data(text):
-            return graphs[0]
+        try:
+            graphs = pydot.graph_from_dot_data(text)
+        except TypeError as error:  # An attribute that is called like one of pydot's own arguments.
+            raise FormatError(path, f"has an attribute that pydot cannot read: {error}.") from error
+    if graphs:
+        return graphs[0]
     line = re.search(r"\(line:(\d+),", complaint.getvalue())
     raise FormatError(path, "is not a graph in the DOT language.", f"line {line[1]}" if line else None)
 

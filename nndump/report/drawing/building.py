@@ -68,7 +68,7 @@ def backend_keys(graph: Graph) -> list[Key]:
 
 
 def _node(layer: Layer, mark: Mark) -> dict[str, Any]:
-    note = "\n".join(filter(None, [f"fused into {number(layer)}" if layer.fused else "", mark.note]))
+    note = "\n".join(filter(None, ["fused into a later layer" if layer.fused else "", mark.note]))
     border = ",dashed" if layer.fused else ",dotted" if layer.type in PLUMBING else ""
     ends = layer.type in ("Input", "Output")
     tooltip = printable(f"{layer.label} on {layer.backend}" if layer.backend else layer.label)
@@ -80,7 +80,7 @@ def _node(layer: Layer, mark: Mark) -> dict[str, Any]:
         "fillcolor": _quoted(mark.fill or colors.NEUTRAL),
         "color": _quoted(mark.outline or (colors.INK if ends else colors.LINE)),
         "penwidth": 3 if mark.outline else 1,
-        "peripheries": 2 if mark.outline and mark.note else 1,  # One line is lost on a dark fill.
+        "peripheries": 2 if mark.outline not in (None, colors.INK) else 1,  # One line is lost on a dark fill.
     }
 
 
