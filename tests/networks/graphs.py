@@ -88,11 +88,11 @@ def part_of(graph, layers):
     )
     part, stands_for = [graph[layer_id] for layer_id in inside], {port: port for port in leaving}
     for binding, port in enumerate(reversed(entering)):
-        stands_for[Port(500 + binding)] = port
-        part = redirected(part, port, Port(500 + binding))
-        part.append(Layer(500 + binding, "Input", outputs=(graph.info(port),), params={"binding": binding}))
+        stands_for[Port(-1 - binding)] = port
+        part = redirected(part, port, Port(-1 - binding))
+        part.append(Layer(-1 - binding, "Input", outputs=(graph.info(port),), params={"binding": binding}))
     part += [
-        Layer(600 + n, "Output", inputs=(port,), params={"binding": n}) for n, port in enumerate(reversed(leaving))
+        Layer(-100 - n, "Output", inputs=(port,), params={"binding": n}) for n, port in enumerate(reversed(leaving))
     ]
     return Graph(replace(layer, name="") for layer in part), stands_for
 

@@ -34,6 +34,13 @@ def test_a_dot_is_matched_by_wiring_alone(model, tmp_path, seed):
     assert changes(model, dot) == changes(dot, model) == changes(graphs.as_dot(tmp_path, model), dot) == ()
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_siblings_in_a_dot_are_not_taken_as_swapped_when_a_later_layer_differs(model, tmp_path, seed):
+    softmax = of_type(model, "Softmax")[0]
+    dot = graphs.as_dot(tmp_path, shuffled(without(model, softmax), seed)[0])
+    assert [finding.layer.reference for finding in changes(model, dot)] == [softmax]
+
+
 def test_similarity_orders_faulty_lookalike_and_unrelated_networks(model, tmp_path):
     faulty = graphs.with_params(model, of_type(model, "Convolution2d")[0], padding=(1, 0, 1, 0))
     lookalike = graph_of(tmp_path, *branching(seed=2))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from nndump.analysis.networks.detours import Arrival, arrive
-from nndump.analysis.networks.kinds import MOVES
+from nndump.analysis.networks.kinds import MOVES, same_parameters
 from nndump.analysis.networks.links import Link, Linker
 from nndump.analysis.networks.probing import (
     View,
@@ -58,7 +58,7 @@ class Follower:
 
     def _through(self, theirs: Layer, pair: Counterparts) -> tuple[Counterparts, list[View]]:
         ours, views = pair.candidate, tuple(arrival.view for arrival in pair.arrivals)
-        if theirs.type == ours.type and theirs.params == ours.params and not any(views):
+        if theirs.type == ours.type and same_parameters(theirs, ours) and not any(views):
             return replace(pair, equivalent=True), []
         relaid = _LAYOUT_VIEWS.get((theirs.params.get("layout", ""), ours.params.get("layout", "")))
         if relaid and pair.arrivals:

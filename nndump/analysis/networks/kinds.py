@@ -39,6 +39,11 @@ def kind(layer: Layer) -> str:
     return f"{layer.type} {detail}"
 
 
+def same_parameters(first: Layer, second: Layer) -> bool:
+    """Of those that both state: a DOT prints only some."""
+    return all(second.params.get(key, value) == value for key, value in first.params.items())
+
+
 def clamp_bounds(layer: Layer) -> tuple[float, float] | None:
     """The range that a ReLU of any sort clamps to."""
     function = layer.params.get("function") if layer.type == "Activation" else None

@@ -1,26 +1,26 @@
 """Pairs the computing layers of two graphs: from those that weights identify, outwards, the surest pair first."""
 
 import heapq
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import count, islice, product
 
 from nndump.analysis.networks.kinds import BOUNDARY, commutes
-from nndump.analysis.networks.outline import CROWD, Node, distance, inner, nearby
-from nndump.analysis.networks.seeds import CLOSE, seeds
+from nndump.analysis.networks.likeness import likeness, resemblance, zip_alike
+from nndump.analysis.networks.outline import CROWD, SIDES, Node, Pair, inner, nearby
+from nndump.analysis.networks.seeds import in_unique_places, seeds
 
-Pair = tuple[Node, Node]
-SIDES = ("before", "after")
 MOST_ANCHORS = 64  # Each costs a pass over the reference.
 
 
 def match(reference: list[Node], candidate: list[Node], partition: bool) -> list[Pair]:
     """(reference, candidate) pairs. A partition's Inputs and Outputs stand for tensors, so they are left unpaired."""
     matcher = _Matcher(partition)
-    matcher.grow(list(seeds(inner(reference), inner(candidate))))
+    matcher.grow(seeds(inner(reference), inner(candidate)))
     if not partition:
+        matcher.grow(in_unique_places(reference, candidate))
         for mark in ("ancestry", "progeny"):
-            matcher.propose(_zip_alike(matcher.free(reference), matcher.free(candidate), mark))
+            matcher.propose(zip_alike(matcher.free(reference), matcher.free(candidate), mark))
         matcher.grow([])
     for part in islice(_untouched_parts(candidate, matcher.partner), MOST_ANCHORS):
         matcher.grow(matcher.anchor(matcher.free(reference), part))
@@ -36,19 +36,6 @@ def match(reference: list[Node], candidate: list[Node], partition: bool) -> list
     return [(matcher.partner[node], node) for node in candidate if node in matcher.partner]
 
 
-def likeness(first: Node, second: Node) -> float:
-    """How alike two layers are in themselves. Agreeing weights outweigh anything but agreeing neighbours."""
-    one, other = first.layer, second.layer
-    score = 1.0 if first.sizes == second.sizes else -1.0
-    score += 0.5 * all(other.params.get(key, value) == value for key, value in one.params.items())
-    score += 0.5 * (one.outputs == other.outputs) + 0.25 * (bool(one.name) and one.name == other.name)
-    score += 0.4 * (first.ancestry == second.ancestry) + 0.3 * (first.progeny == second.progeny)
-    for weight, gap in ((3.0, distance(first.sample, second.sample)), (1.0, distance(first.bias, second.bias))):
-        if gap is not None:
-            score += weight * ((gap < CLOSE) - gap)
-    return score
-
-
 class _Matcher:
     def __init__(self, partition: bool) -> None:
         self.partner: dict[Node, Node] = {}  # Both ways.
@@ -60,9 +47,13 @@ class _Matcher:
     def free(self, nodes: Iterable[Node]) -> list[Node]:
         return [node for node in nodes if node not in self.partner and node.layer.type not in BOUNDARY]
 
-    def grow(self, sure: list[Pair]) -> None:
-        for first, second in sure:
-            self._join(first, second)
+    def grow(self, given: Iterable[Pair]) -> None:
+        """Accept those of these pairs that are still free, and then every proposal, the best first."""
+        sure = []
+        for first, second in given:
+            if first not in self.partner and second not in self.partner:
+                self._join(first, second)
+                sure.append((first, second))
         self.propose(dict.fromkeys(pair for first, second in sure for pair in self.around(first, second)))
         while self._queue:
             promised, _, first, second = heapq.heappop(self._queue)
@@ -87,7 +78,7 @@ class _Matcher:
         for side in SIDES:
             yield from product(*(self.free(nearby(node, side, self.partner)) for node in (first, second)))
             if len(getattr(second, side)) > CROWD and not self.any_kind:
-                yield from _zip_alike(self.free(getattr(first, side)), self.free(getattr(second, side)), "progeny")
+                yield from zip_alike(self.free(getattr(first, side)), self.free(getattr(second, side)), "progeny")
 
     def _score(self, first: Node, second: Node) -> float | None:
         """None if nothing speaks for the pair."""
@@ -97,7 +88,12 @@ class _Matcher:
         same_cone = first.ancestry == second.ancestry or first.progeny == second.progeny
         if not support and (self.partition or not same_cone):
             return None
-        return 2 * support + likeness(first, second)
+        return 2 * support + 0.2 * bool(self._same_operand(first, second)) + likeness(first, second)
+
+    def _same_operand(self, first: Node, second: Node) -> list[Node]:
+        """The paired layers that read the two in the same position. Nothing else may tell siblings apart."""
+        users = [user for user in second.after[:CROWD] if user in self.partner and len(user.before) <= CROWD]
+        return [user for user in users if (first, second) in zip(self.partner[user].before, user.before, strict=False)]
 
     def _support(self, first: Node, second: Node, side: str) -> float:
         """From 0 to 1: how far the paired layers on this side of the two are each other's partners."""
@@ -123,7 +119,7 @@ class _Matcher:
                 rarest = min(known, key=lambda node: often[getattr(node, mark)])
                 places = [node for node in reference if getattr(node, mark) == getattr(rarest, mark)]
                 beside = self._beside(rarest)
-                return [(max(places, key=lambda node: (node in beside, _resemblance(node, rarest, 3))), rarest)]
+                return [(max(places, key=lambda node: (node in beside, resemblance(node, rarest, 3))), rarest)]
         return []
 
     def _beside(self, node: Node) -> set[Node]:
@@ -135,7 +131,7 @@ class _Matcher:
         """Pair Inputs and Outputs by what they are wired to, and by binding where that leaves a choice."""
         for kind, side in (("Input", "after"), ("Output", "before")):
             theirs, ours = ([node for node in nodes if node.layer.type == kind] for nodes in (reference, candidate))
-            options = list(_zip_alike(theirs, ours, "signature"))
+            options = list(zip_alike(theirs, ours, "signature"))
             if len(theirs) * len(ours) <= 4096:
                 options = list(product(theirs, ours))
             for first, second in sorted(options, key=lambda pair: -self._binding_score(pair[0], pair[1], side)):
@@ -145,37 +141,7 @@ class _Matcher:
     def _binding_score(self, first: Node, second: Node, side: str) -> float:
         score = 4 * self._support(first, second, side) + (first.sizes == second.sizes)
         score += 0.75 * (first.layer.params.get("binding") == second.layer.params.get("binding"))
-        for user in second.after[:CROWD]:
-            if (other := self.partner.get(user)) and not commutes(user.layer):
-                score += 0.5 * ((first, second) in zip(other.before, user.before, strict=False))
-        return score
-
-
-def _resemblance(first: Node, second: Node, depth: int) -> float:
-    """The likeness of two layers and of their surroundings."""
-    score = likeness(first, second)
-    for side in SIDES if depth else ():
-        for ours in inner(getattr(second, side))[:3]:
-            alike = [node for node in getattr(first, side) if node.kind == ours.kind][:3]
-            score += max((_resemblance(theirs, ours, depth - 1) for theirs in alike), default=0.0) / 2
-    return score
-
-
-def _zip_alike(reference: list[Node], candidate: list[Node], mark: str) -> Iterator[Pair]:
-    """Pairs with the same hash: all of them in a small group, and one each in a large one."""
-    groups = defaultdict[int, tuple[list[Node], list[Node]]](lambda: ([], []))
-    for index, nodes in enumerate((reference, candidate)):
-        for node in nodes:
-            groups[getattr(node, mark)][index].append(node)
-    for theirs, ours in groups.values():
-        if len(theirs) * len(ours) <= CROWD**2:
-            yield from product(theirs, ours)
-        else:
-            yield from zip(sorted(theirs, key=_rank), sorted(ours, key=_rank), strict=False)
-
-
-def _rank(node: Node) -> tuple[float, int, int]:
-    return 0.0 if node.sample is None else float(node.sample.sum()), node.ancestry, node.progeny
+        return score + 0.5 * sum(not commutes(user.layer) for user in self._same_operand(first, second))
 
 
 def _untouched_parts(nodes: list[Node], paired: dict[Node, Node]) -> Iterator[list[Node]]:

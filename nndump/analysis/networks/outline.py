@@ -1,5 +1,6 @@
 """A graph cut down to the layers that compute, with the marks by which each can be recognised."""
 
+from collections import Counter
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 
@@ -27,16 +28,24 @@ class Node:
     progeny: int = 0  # A hash of all that it feeds.
 
 
+Pair = tuple[Node, Node]
+"""(reference, candidate)"""
+
+SIDES = ("before", "after")
+
+
 def outline(graph: Graph, skipped: Callable[[Layer], bool] = carries) -> list[Node]:
     """Nodes in running order. Constants are none: the driver makes one for each use, so they belong to their user."""
     nodes: dict[int, Node] = {}
     source: dict[int, Layer] = {}
+    places = _boundary_places(graph)
     for layer in graph:
         source[layer.id] = source[layer.inputs[0].layer] if skipped(layer) else layer
         if skipped(layer) or layer.type == "Constant":
             continue
         operands = [source[port.layer] for port in layer.inputs]
         node = nodes[layer.id] = _node(layer, [operand for operand in operands if operand.type == "Constant"])
+        node.signature = hash((node.signature, places.get(layer.id)))
         node.before = [nodes[operand.id] for operand in operands if operand.id in nodes]
         for earlier in dict.fromkeys(node.before):
             earlier.after.append(node)
@@ -44,6 +53,16 @@ def outline(graph: Graph, skipped: Callable[[Layer], bool] = carries) -> list[No
         node.ancestry = hash((node.signature, *(sorted(history) if commutes(layer) else history)))
     _hash_progeny(list(nodes.values()))
     return list(nodes.values())
+
+
+def _boundary_places(graph: Graph) -> dict[int, tuple[int | None, int]]:
+    """Each Input's and Output's size, and its turn among those of that size: a binding may be wrong, or guessed."""
+    places, seen = {}, Counter[tuple[str, int | None]]()
+    for layer in graph.inputs + graph.outputs:
+        size = next((info.size for info in (*layer.outputs, *map(graph.info, layer.inputs))), None)
+        seen[layer.type, size] += 1
+        places[layer.id] = size, seen[layer.type, size]
+    return places
 
 
 def _hash_progeny(nodes: list[Node]) -> None:
@@ -57,7 +76,7 @@ def _hash_progeny(nodes: list[Node]) -> None:
 def _node(layer: Layer, constants: list[Layer]) -> Node:
     sizes = tuple(info.size for info in layer.outputs)
     # These are the parameters that every source prints, and that do not depend on the data layout.
-    marks = [layer.params.get(key) for key in ("binding", "stride", "method")]
+    marks = [layer.params.get(key) for key in ("stride", "method")]
     node = Node(layer, kind(layer), sizes, hash((kind(layer), sizes, *marks)))
     held = [tensor for owner in (layer, *constants) for name, tensor in sorted(owner.weights.items()) if name != "bias"]
     if held:

@@ -45,7 +45,17 @@ def agree(expected: Tensor, actual: Tensor) -> bool:
         return False
     if expected.info == actual.info and np.array_equal(expected.data, actual.data):
         return True
+    # Most explanations are wrong, and that shows in the first rows.
+    if expected.data.size > 4096 and disagreeing(_first_rows(expected), _first_rows(actual)).any():
+        return False
     return not disagreeing(expected, actual).any()
+
+
+def _first_rows(tensor: Tensor) -> Tensor:
+    quantization = tensor.info.quantization
+    if quantization and quantization.axis == 0:
+        quantization = replace(quantization, scales=quantization.scales[:2])
+    return Tensor(tensor.data[:2], replace(tensor.info, quantization=quantization))
 
 
 def stored_like(expected: Tensor, actual: Tensor, axis: int = 0) -> Tensor:

@@ -1,22 +1,33 @@
-"""Pairs of layers that their weights alone identify."""
+"""Pairs of layers that their weights alone, or their places alone, identify."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from operator import attrgetter
 
 import numpy as np
 
-from nndump.analysis.networks.outline import Node
+from nndump.analysis.networks.outline import Node, Pair, distance, inner
 from nndump.core import FloatArray
 
 CLOSE = 0.05  # Above the distance that 8-bit quantization makes, and far below that of other weights.
 WINDOW = 32  # Of many layers of one shape, each is compared with this many, which keeps the time linear.
 
 
-def seeds(reference: list[Node], candidate: list[Node]) -> Iterator[tuple[Node, Node]]:
+def seeds(reference: list[Node], candidate: list[Node]) -> Iterator[Pair]:
     theirs = _by_shape(reference)
     for key, ours in _by_shape(candidate).items():
         if key in theirs:
             yield from _mutual(theirs[key], ours)
+
+
+def in_unique_places(reference: list[Node], candidate: list[Node]) -> Iterator[Pair]:
+    """Layers that alone have a certain structure before them, then after them, unless their weights disagree."""
+    for mark in (attrgetter("ancestry"), attrgetter("progeny")):
+        often = Counter(map(mark, reference + candidate))
+        places = {mark(node): node for node in inner(reference) if often[mark(node)] == 2}
+        for node in candidate:
+            if (other := places.get(mark(node))) and (distance(other.sample, node.sample) or 0.0) < CLOSE:
+                yield other, node
 
 
 def _by_shape(nodes: list[Node]) -> dict[object, list[Node]]:
@@ -27,7 +38,7 @@ def _by_shape(nodes: list[Node]) -> dict[object, list[Node]]:
     return groups
 
 
-def _mutual(reference: list[Node], candidate: list[Node]) -> Iterator[tuple[Node, Node]]:
+def _mutual(reference: list[Node], candidate: list[Node]) -> Iterator[Pair]:
     theirs, ours = (np.array([node.sample for node in side]) for side in (reference, candidate))
     found, back = _only_match(ours, theirs), _only_match(theirs, ours)
     for index, match in enumerate(found):

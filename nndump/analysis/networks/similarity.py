@@ -2,8 +2,7 @@
 
 from nndump.analysis.networks.counterparts import Counterparts
 from nndump.analysis.networks.kinds import BOUNDARY, carries
-from nndump.analysis.networks.matching import Pair
-from nndump.analysis.networks.outline import distance
+from nndump.analysis.networks.outline import Pair, distance
 from nndump.analysis.networks.parameters import changed_parameters
 
 
@@ -22,7 +21,7 @@ def _structure(matched: list[Pair], counterparts: list[Counterparts], theirs: in
     }
     shared = sum(
         (1.0 if one.sizes == other.sizes or None in one.sizes + other.sizes else 0.2)
-        * (0.8 if other.layer.id in altered else 1.0)
+        * (1.0 if other.layer.id not in altered else 0.8 if one.kind == other.kind else 0.2)
         for one, other in matched
         if one.layer.type not in BOUNDARY
     )

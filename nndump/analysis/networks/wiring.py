@@ -27,7 +27,7 @@ def changed_bindings(reference: Graph, candidate: Graph, alignment: Alignment) -
         moved = [
             (layer, should, at) for layer, should, at in zip(paired, sorted(now), now, strict=True) if should != at
         ]
-        if moved:
+        if moved and _states_bindings(reference, theirs) and _states_bindings(candidate, ours):
             evidence = f"{noun} bindings {moved[0][1]} and {moved[0][2]} are exchanged"
             if len(moved) > 2:
                 evidence = f"{noun}s {[should for _, should, _ in moved]} are bound as {[at for _, _, at in moved]}"
@@ -36,6 +36,11 @@ def changed_bindings(reference: Graph, candidate: Graph, alignment: Alignment) -
         for place, layer in enumerate(theirs):
             if noun == "output" and layer.id not in alignment.pairs:
                 yield Change(Cause.MISSING_LAYER, f"output {place} is missing", layer, None, _leave)
+
+
+def _states_bindings(graph: Graph, layers: tuple[Layer, ...]) -> bool:
+    """A DOT gives them only in names, which older drivers leave out."""
+    return not graph.structure_only or all(layer.name for layer in layers)
 
 
 def _rebind(bindings: dict[int, int], draft: Draft) -> None:
