@@ -8,7 +8,7 @@ from nndump.analysis.compare_networks import compare_networks
 from nndump.analysis.pairing import pair_networks
 from nndump.analysis.pairing_folders import as_networks, names_inputs_and_outputs
 from nndump.analysis.pairing_loose import Loose
-from nndump.analysis.results import Cause, Comparison, NetworkResult
+from nndump.analysis.results import Cause, Comparison, NetworkResult, Verdict
 from nndump.analysis.tensors.tolerance import Tolerance
 from nndump.core import Capture, Network, Problem, Progress, StoredTensor
 from nndump.core.wording import count, ranges, some
@@ -39,7 +39,7 @@ def compare_captures(reference: Capture, candidate: Capture, tolerance: Toleranc
         results = _compare_networks(one, other, tolerance, progress)
         results = _with_loose(results, one, other, tolerance, progress)
     problems = [problem for side in sides for problem in side.problems]
-    if not results:
+    if not results and not any(problem.blocking for problem in problems):
         problems.append(Problem(f"{reference.path} and {candidate.path} have nothing in common to compare."))
     notes = tuple(problem.message for problem in problems)
     lacks_data = any(problem.blocking for problem in problems)
@@ -57,7 +57,9 @@ def _read_folders_as_networks(one: _Side, other: _Side) -> None:
             side.networks, side.files = as_networks(side.files, [])
     for side, facing in ((one, other), (other, one)):
         if not side.networks and facing.from_driver:
-            side.networks, side.files = as_networks(side.files, facing.networks)
+            # `convert` puts layer values in a folder, which an .npz keeps only in the names.
+            bound = [stored for stored in side.files if not stored.name.startswith("layers/")]
+            side.networks, side.files = as_networks(bound, facing.networks)
 
 
 def _compare_networks(one: _Side, other: _Side, tolerance: Tolerance, progress: Progress) -> list[NetworkResult]:
@@ -105,9 +107,24 @@ def _with_loose(
                 side.problems.append(Problem(message))
         return results
     loose = compare_loose(expected, actual, tolerance, progress)
-    if len(results) == 1 and not results[0].graph and any(finding.layer for finding in loose.findings):
-        # The outputs only inherit what the layers show.
-        kept = tuple(finding for finding in results[0].findings if finding.cause in (Cause.INPUT, Cause.OUTPUT_ORDER))
-        results = [replace(results[0], findings=kept)]
-        loose = replace(loose, findings=()) if any(finding.cause is Cause.INPUT for finding in kept) else loose
+    if len(results) == 1 and loose.layers and not results[0].graph:
+        return [_with_layers(results[0], loose)]
     return [*results, loose]
+
+
+def _with_layers(result: NetworkResult, logged: NetworkResult) -> NetworkResult:
+    """A pair of networks with no graph, and the layer values that lie beside them."""
+    findings = result.findings
+    if logged.findings and not any(finding.cause is Cause.INPUT for finding in findings):
+        # The outputs only inherit what the layers show. A log does not say which request an iteration was.
+        network = result.candidate.id if result.candidate else None
+        origins = [replace(finding, network=network, requests=()) for finding in logged.findings]
+        findings = (*origins, *(finding for finding in findings if finding.cause is Cause.OUTPUT_ORDER))
+    return replace(
+        result,
+        verdict=Verdict.worst([result.verdict, logged.verdict]),
+        findings=findings,
+        layers=tuple(replace(row, request=None) for row in logged.layers),
+        warnings=result.warnings + logged.warnings,
+        lacks_data=result.lacks_data or logged.lacks_data,
+    )

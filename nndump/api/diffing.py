@@ -14,6 +14,7 @@ from nndump.analysis.tensors.borrowing import borrow
 from nndump.analysis.tensors.tolerance import Tolerance
 from nndump.capture.scan import scan
 from nndump.core import Capture, NndumpError, Progress, Request, StoredTensor, Tensor, TensorInfo, no_progress
+from nndump.formats.models import read_graph
 
 Side = str | PathLike[str] | Tensor | npt.ArrayLike
 
@@ -36,16 +37,35 @@ def diff(
 
     A side is a dump directory, a folder of tensor files, a Debug log, one tensor file, a `Tensor` or an array.
     Replay decides where there are networks, unless `tolerance` names a preset or `atol` or `rtol` is given, in real
-    units. `model` types raw files, and `info` whatever else has no type and fits it. `layers` and `reference_layers`
-    hold layer values that are kept elsewhere, and `budget` is the most mistakes to try in a search.
+    units. `model` types raw files and is replayed where neither side has one, and `info` types whatever else fits it.
+    `layers` and `reference_layers` hold layer values that are kept elsewhere, and `budget` is the most mistakes to try
+    in a search.
     """
     limits = Tolerance(tolerance or "cts", atol, rtol)
     captures = _open(reference, reference_layers, model, info), _open(candidate, layers, model, info)
     comparison = compare_captures(*captures, limits, progress)
     decides = (tolerance, atol, rtol) != (None, None, None)
-    networks = tuple(_diagnosed(result, decides, budget, progress) for result in comparison.networks)
+    results = [_with_model(result, Path(model)) if model else result for result in comparison.networks]
+    networks = tuple(_diagnosed(result, decides, budget, progress) for result in results)
     paths = [Path(side) if isinstance(side, str | PathLike) else None for side in (reference, candidate)]
     return replace(comparison, reference=paths[0], candidate=paths[1], networks=networks)
+
+
+def _with_model(result: NetworkResult, path: Path) -> NetworkResult:
+    """Where neither side has a model, the reference is taken to have run this one."""
+    from nndump.analysis.diagnosis import borrowing, judging
+
+    reference, candidate = result.reference, result.candidate
+    if not reference or not candidate or not result.requests:
+        return result
+    if judging.has_model(reference) or judging.has_model(candidate):
+        return result
+    theirs, ours = zip(*result.requests, strict=True)
+    model = read_graph(path)
+    lent = None if model.structure_only else borrowing.borrow(model, replace(reference, requests=theirs))
+    if lent is None:
+        return replace(result, warnings=(*result.warnings, f"{path}: does not fit network {reference.id}'s tensors."))
+    return replace(result, reference=lent, requests=tuple(zip(lent.requests, ours, strict=True)))
 
 
 def _diagnosed(result: NetworkResult, tolerance_decides: bool, budget: int | None, progress: Progress) -> NetworkResult:

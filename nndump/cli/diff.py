@@ -25,7 +25,7 @@ _PATH = click.Path(path_type=Path)
 @click.option("--rtol", type=float, help="Decide by this tolerance, relative to the reference.")
 @click.option("--layers", type=_PATH, help="The candidate's layer values: a Debug log or a -F folder.")
 @click.option("--reference-layers", type=_PATH, help="The reference's layer values.")
-@click.option("--model", type=_PATH, metavar="FILE", help="A .tflite or .armnn that gives raw files their types.")
+@click.option("--model", type=_PATH, metavar="FILE", help="A .tflite or .armnn, for raw files and sides with none.")
 @tensor_options
 @comparing_options
 def command(

@@ -92,7 +92,7 @@ def reassurance(result: NetworkResult) -> str:
     verdicts = Counter(tensor.verdict for tensor in result.tensors)
     compared = verdicts[Verdict.SAME] + verdicts[Verdict.NOISE]
     if result.verdict is Verdict.SAME:
-        what = "The values are" if compared == 1 else f"All {compared:,} tensors are"
+        what = {1: "The values are", 2: "Both tensors are"}.get(compared, f"All {compared:,} tensors are")
         return f"{what} equal, to the digits that the files keep."
     if result.verdict is Verdict.NOISE:
         if result.rule.startswith("replay"):

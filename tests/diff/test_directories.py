@@ -156,3 +156,20 @@ def test_two_folders_are_matched_by_name_and_then_by_content(tmp_path):
     assert nndump.diff(tmp_path / "a", tmp_path / "b").verdict == "incomplete"
     np.save(tmp_path / "b" / "Stem", -values(1))
     assert causes(nndump.diff(tmp_path / "a", tmp_path / "b")) == ["negated"]
+
+
+@pytest.mark.parametrize("to", ["raw", "npz"])
+def test_a_model_serves_two_sides_that_have_none(tmp_path, cli, to):
+    sides = [tmp_path / f"{name}.{to.replace('raw', 'files')}" for name in ("int8", "bad_kernel")]
+    for side in sides:
+        source = shutil.copytree(SAMPLES / side.stem, tmp_path / side.stem, ignore=shutil.ignore_patterns("*.log"))
+        cli("convert", source, side, "--to", to)
+    (finding,) = nndump.diff(*sides, model=SAMPLES / "int8/0_network.armnn").findings
+    assert (finding.cause, finding.layer.type) == ("weight_layout", "Convolution2d")
+
+
+def test_layer_values_beside_networks_with_no_graph(tmp_path):
+    ignore = shutil.ignore_patterns("*network*")
+    sides = [shutil.copytree(SAMPLES / name, tmp_path / name, ignore=ignore) for name in ("int8", "bad_kernel")]
+    (network,) = nndump.diff(*sides).networks
+    assert [finding.layer.candidate_guid for finding in network.findings] == [38]

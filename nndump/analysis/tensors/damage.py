@@ -84,7 +84,7 @@ def fit_unwritten(seen: Observed) -> Iterator[Hypothesis]:
     error = absolute_error(seen.reference, seen.candidate)
     fill = float(seen.candidate.flat[error.argmax()])
     filled = seen.candidate == fill
-    wrong = filled & (error > np.max(error, where=~filled, initial=0.0))
+    wrong = filled & (error > 1.5 * np.max(error, where=~filled, initial=0.0))
     if np.count_nonzero(wrong) < 2:
         return
     everywhere, wrong = filled.all(0), wrong.any(0)

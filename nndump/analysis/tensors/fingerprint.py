@@ -13,15 +13,15 @@ def fingerprint(tensor: Tensor) -> FloatArray:
     flat = tensor.data.reshape(-1)
     if not flat.size:
         return np.zeros(0)
-    starts = np.unique(np.arange(_LENGTH) * flat.size // _LENGTH)
+    width = -(-flat.size // _LENGTH)
+    whole = (flat.size - 1) // width * width
     with np.errstate(all="ignore"):
-        sums = np.add.reduceat(flat, starts, dtype=np.float32)
-        values = np.concatenate(
-            [flat[sample(flat.size, _LENGTH)], sums / np.diff(starts, append=flat.size)], dtype=float
-        )
+        sums = np.einsum("ij->i", flat[:whole].reshape(-1, width), dtype=np.float32, casting="unsafe")
+        last = flat[whole:].mean(dtype=np.float64)
+        values = np.concatenate([flat[sample(flat.size, _LENGTH)].astype(np.float64), sums / width, [last]])
     if quantization := tensor.info.quantization:
         values = (values - quantization.zero_point) * max(quantization.scales)
-    return np.nan_to_num(values, nan=0, posinf=0, neginf=0).clip(-1e100, 1e100)
+    return np.where(np.abs(values) < 1e100, values, 0.0)
 
 
 def read_fingerprint(stored: StoredTensor) -> FloatArray:

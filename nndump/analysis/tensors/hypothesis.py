@@ -104,7 +104,9 @@ class Observed:
         # A loose tolerance accepts anything near the mean, so the prediction must follow the candidate's ups and downs.
         if not finite.size or not noise <= 0.3 * finite.std() + 1e-12 * np.abs(finite).max():
             return False
-        repaired, needed = 0, max(3, 2 * hypothesis.parameters + 2) + hypothesis.copied
+        # In a mask, any guess is right half of the time.
+        two_valued = np.unique(np.concatenate([side[:256, 0] for side in self._column])).size <= 2
+        repaired, needed = 0, max(3, 2 * hypothesis.parameters + 2) * (3 if two_valued else 1) + hypothesis.copied
         for index, candidate in enumerate(self.candidate):
             before = absolute_error(self.reference[index].reshape(candidate.shape), candidate)
             mended = (before > 3 * noise) & (absolute_error(expected[index], candidate) < before / 2)
