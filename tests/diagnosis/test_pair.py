@@ -110,3 +110,11 @@ def test_float16_overflow_is_traced_to_its_layer(tmp_path):
     assert result.verdict == "different"
     assert result.findings[0].cause == "non_finite"
     assert result.findings[0].layer.name == squares.name
+
+
+def test_a_shared_fault_in_the_logs_does_not_excuse_other_outputs(tmp_path):
+    candidate = copy_without("bad_kernel", tmp_path)
+    for dump in candidate.glob("*Output0.dump"):
+        nndump.save(dump, np.asarray(nndump.load(dump))[:, ::-1], force=True)
+    assert nndump.diff(SAMPLES / "bad_kernel", candidate).verdict == "different"
+    assert len(nndump.check(candidate).findings) == 2

@@ -52,6 +52,7 @@ class _Doubt(NamedTuple):
     error: float
     request: Request
     segment: Segment
+    follows_log: bool  # The outputs are what the logged layer values lead to.
 
 
 def inspect(
@@ -123,7 +124,7 @@ class _Inspector:
             if whole.failed and (mixup := find_mixup(seen, whole, self.earlier)):
                 self.mixups[mixup].append(request.number)
             else:
-                self._note(whole, request, logged=False)
+                self._note(whole, request, logged=False, follows_log=seen.follows_log(whole))
             self.earlier = [whole, *self.earlier[-1:]] if whole.failed else [whole]
         self.outputs += output_rows(seen, unchecked, self.observe)
         self.problems += seen.problems
@@ -131,7 +132,7 @@ class _Inspector:
         if spoiled and not self.nan_trace and (origin := non_finite.trace(self.graph, seen.values)):
             self.nan_trace = origin.evidence
 
-    def _note(self, trial: Trial, request: Request, *, logged: bool) -> None:
+    def _note(self, trial: Trial, request: Request, *, logged: bool, follows_log: bool = False) -> None:
         self.unsupported |= trial.baseline.unsupported
         if trial.failed or Verdict.NOISE in trial.verdicts.values():
             place = _Place(logged, tuple(layer.id for layer in trial.segment.layers), trial.targets)
@@ -139,7 +140,7 @@ class _Inspector:
                 rms(error) / (rms(values) or 1.0)
                 for error, values in zip(trial.own_errors, trial.expected, strict=True)
             )
-            self.doubts[place].append(_Doubt(trial.failed, error, request, trial.segment))
+            self.doubts[place].append(_Doubt(trial.failed, error, request, trial.segment, follows_log))
 
     def conclude(self) -> Inspection:
         findings = [replace(mixup, requests=tuple(numbers)) for mixup, numbers in self.mixups.items()]
@@ -162,8 +163,7 @@ class _Inspector:
     def _explain(self, place: _Place) -> list[Finding]:
         failed = [doubt for doubt in self.doubts[place] if doubt.failed]
         doubts = failed or self.doubts[place]
-        if not place.logged:
-            doubts = [doubt for doubt in doubts if self.spoiled[doubt.request.number].isdisjoint(place.layers)]
+        doubts = [d for d in doubts if not d.follows_log or self.spoiled[d.request.number].isdisjoint(place.layers)]
         if not doubts:
             return []
         trials = self._trials(place, doubts)

@@ -80,6 +80,15 @@ class Observation:
         agree = absolute_error(logged.values, dumped.values) <= np.maximum(allowed, 1e-9 * np.abs(dumped.values))
         return bool(np.all(agree | np.isnan(logged.values) & np.isnan(dumped.values)))
 
+    def follows_log(self, trial: Trial) -> bool:
+        """Whether the outputs are within the band of what the logged values lead to, right or wrong as those are."""
+        if not self.logged:
+            return False
+        known = {port: reading.values for port, reading in (self.inputs | self.logged).items()}
+        rest = [layer for layer in trial.layers if Port(layer.id) not in known]
+        values = replay(rest, known).values
+        return max(trial.band.excess(trial.errors([values[port] for port in trial.targets])), default=0) <= 1
+
     def layer_trial(self, segment: Segment) -> Trial:
         known = self.inputs | self.logged
         given = {port: known[port] for port in segment.sources if port in known}

@@ -8,7 +8,7 @@ from nndump.analysis.diagnosis.borrowing import borrow, dumped_in_float
 from nndump.analysis.diagnosis.contrast import contrast
 from nndump.analysis.diagnosis.effects import Effects, weigh_changes
 from nndump.analysis.diagnosis.effort import Effort
-from nndump.analysis.diagnosis.findings import besides, described, is_explained
+from nndump.analysis.diagnosis.findings import besides, described
 from nndump.analysis.diagnosis.inspection import Inspection, remeasured
 from nndump.analysis.diagnosis.judging import has_model, judge
 from nndump.analysis.diagnosis.observing import Observation
@@ -79,12 +79,12 @@ class _Diagnosis:
         findings, shared = sides.reconcile(renumbered, ours.findings)
         findings = besides(changes, findings)
         self.warnings += [f"both sides go wrong in the same way: {described(finding)}." for finding in shared]
-        trusted = all(map(is_explained, shared)) and all(finding.layer for finding in shared)
-        if both_own and not findings and trusted and (gap := self._gap(sides)):
+        if both_own and not findings and not shared and (gap := self._gap(sides)):
             findings.append(sides.of_candidate(gap))
         warnings = (*self.warnings, *ours.warnings, *(f"in the reference, {text}" for text in theirs.warnings))
         layers = tuple(replace(row, layer=sides.name(row.layer.candidate)) for row in ours.layers)
-        replayed = _replayed(theirs, ours, number) if trusted else frozenset()
+        # Where neither side follows from its network, replay vouches for neither, and the tolerance decides.
+        replayed = frozenset() if shared else _replayed(theirs, ours, number)
         return Evidence(self.candidate, tuple(findings), warnings, layers, replayed)
 
     def _changes(self) -> Effects:
