@@ -43,6 +43,7 @@ def analyse(
         runs=len(runs),
         incomplete=not whole or total is None,
         total=total,
+        sum_of_medians=sum(row.time.median for row in rows if row.time and row.role != "enclosing"),
         reported=reported,
         warmup=units.convert(warmup.sum) if warmup and warmup.sum is not None else None,
         layers=rows,

@@ -25,7 +25,7 @@ class LayerTime:
     backend: str  # Empty if unknown.
     role: str  # compute, copy, conversion, debug, wait or enclosing.
     time: Spread | None  # None if no run measured it.
-    share: float | None  # Of the sum of all layers, from 0 to 1.
+    share: float | None  # Of `Timing.sum_of_medians`, from 0 to 1.
     warmup: float | None = None
     waiting: float = 0  # For the GPU. It is part of `time` only where the role is `wait`.
     layer_id: int | None = None  # In `Timing.graph`: the layer whose output this computes.
@@ -83,6 +83,7 @@ class Timing:
     runs: int = 0  # How many the figures cover.
     incomplete: bool = False  # None of them is whole.
     total: Spread | None = None  # The sum of the layers, or the source's total where it has no layers.
+    sum_of_medians: float = 0  # Below `total` where stalls hit another layer in each run.
     reported: Spread | None = None  # The source's own total.
     warmup: float | None = None
     layers: tuple[LayerTime, ...] = field(default=(), repr=False)

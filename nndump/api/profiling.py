@@ -93,7 +93,10 @@ class _Reader:
         graph, optimized = network.graph, network.optimized
         if self.model:
             optimized = None if self.model.structure_only else optimized
-            graph = join(self.model, optimized) if optimized else self.model
+            try:
+                graph = join(self.model, optimized) if optimized else self.model
+            except NndumpError as error:
+                raise NndumpError(f"{network.dot_path}: is not of the model that --model names: {error}") from error
         return analyse(read_profile(network.profile_path, self.format, graph), graph, optimized, self.clock)
 
     def baseline(self, source: Source, number: int | None, timing: Timing) -> Timing:

@@ -39,7 +39,7 @@ _NOISE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x00")
 
 def log_lines(text: str) -> Iterator[LogLine]:
     """Every line of `text`, as `read_text` returns it, that is not blank once its prefix is gone."""
-    lines = _NOISE.sub("", text).split("\n")
+    lines = _NOISE.sub("", text).replace("\N{NO-BREAK SPACE}", " ").split("\n")
     for number, raw in enumerate(lines, 1):
         line = _without_prefix(number, raw.rstrip(), ended=number < len(lines))
         if line.text:

@@ -79,6 +79,7 @@ def _summary(timing: Timing) -> dict[str, Any]:
         "runs": timing.runs,
         "incomplete": timing.incomplete,
         "total": timing.total and asdict(timing.total),
+        "sum_of_medians": timing.sum_of_medians,
         "reported": timing.reported and asdict(timing.reported),
         "warmup": timing.warmup,
         "kernel_time": timing.kernel_time,

@@ -3,19 +3,36 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rich.table import Table
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 
 from nndump.analysis.timing_results import Change, GroupTime, LayerTime, Spread, Timing
 from nndump.core import TensorInfo
 from nndump.report.profile_figures import amount, bar, duration, percent
 from nndump.report.terminal import table, text
 
-_LONGEST_LABEL = 60
+_LONGEST_LABEL, _FOLDED_LABEL = 60, 24
+_DISPENSABLE = (">ops", ">range", ">MACs", "output", ">MAC/cycle", "backend", "")
 
 
-def _filled(columns: Mapping[str, Sequence[object]]) -> Table:
-    kept = {title: cells for title, cells in columns.items() if any(cell not in ("", None) for cell in cells)}
-    return table(kept, zip(*kept.values(), strict=True))
+class _Fitted:
+    """A table that gives up its least important columns, rather than fold its numbers, in a narrow terminal."""
+
+    def __init__(self, columns: Mapping[str, Sequence[object]]) -> None:
+        self._columns = {title: cells for title, cells in columns.items() if any(c not in ("", None) for c in cells)}
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        # Names can be folded, so they need only some of their width.
+        widths = {
+            title: 2 + min(max(len(str(cell)) for cell in (title.lstrip(">"), *cells)), _FOLDED_LABEL)
+            for title, cells in self._columns.items()
+        }
+        for title in _DISPENSABLE:
+            if sum(widths.values()) - 2 > options.max_width:
+                widths.pop(title, None)
+        fitted = table(widths, zip(*(self._columns[title] for title in widths), strict=True))
+        for title, column in zip(widths, fitted.columns, strict=True):
+            column.no_wrap = widths[title] - 2 < _FOLDED_LABEL
+        yield fitted
 
 
 def short(label: str) -> str:
@@ -47,9 +64,9 @@ def _note(layer: LayerTime, unit: str) -> str:
     return f"+ {duration(layer.waiting, unit)} waiting for the GPU" if layer.waiting else ""
 
 
-def layer_table(layers: Sequence[LayerTime], timing: Timing) -> Table:
+def layer_table(layers: Sequence[LayerTime], timing: Timing) -> RenderableType:
     several_backends = len({layer.backend for layer in timing.layers} - {""}) > 1
-    return _filled(
+    return _Fitted(
         {
             ">#": [layer.index for layer in layers],
             "layer": [short(layer.label) for layer in layers],
@@ -65,8 +82,8 @@ def layer_table(layers: Sequence[LayerTime], timing: Timing) -> Table:
     )
 
 
-def group_table(title: str, groups: Sequence[GroupTime], timing: Timing) -> Table:
-    return _filled(
+def group_table(title: str, groups: Sequence[GroupTime], timing: Timing) -> RenderableType:
+    return _Fitted(
         {
             title: [short(group.name) for group in groups],
             ">count": [group.count for group in groups],
@@ -76,7 +93,7 @@ def group_table(title: str, groups: Sequence[GroupTime], timing: Timing) -> Tabl
     )
 
 
-def layer_detail_table(timing: Timing) -> Table | None:
+def layer_detail_table(timing: Timing) -> RenderableType | None:
     """What a source says of each layer besides its time, in the order of execution."""
     runs = [run for run in timing.profile.runs if run.signature == tuple(layer.name for layer in timing.layers)]
     if not timing.layers or not runs:
@@ -91,7 +108,7 @@ def layer_detail_table(timing: Timing) -> Table | None:
     }
     rows = [index for index in range(len(details)) if any(cells[index] for cells in columns.values())]
     first: dict[str, Sequence[object]] = {">#": rows, "layer": [short(timing.layers[index].label) for index in rows]}
-    return _filled(first | {title: [cells[row] for row in rows] for title, cells in columns.items()}) if rows else None
+    return _Fitted(first | {title: [cells[row] for row in rows] for title, cells in columns.items()}) if rows else None
 
 
 def whole(value: float | None) -> str:
@@ -107,14 +124,14 @@ def _converter(details: Mapping[str, Any], side: str) -> str:
     return f"{details[side]:.3f}{' (stale?)' if doubted else ''}"
 
 
-def change_table(changes: Sequence[Change], timing: Timing) -> Table:
+def change_table(changes: Sequence[Change], timing: Timing) -> RenderableType:
     longest = max(max(change.before or 0, change.after or 0) for change in changes)
     greatest = max(abs(change.difference) for change in changes)
 
     def cell(value: float | None) -> str:
         return duration(value, timing.unit, longest)
 
-    return _filled(
+    return _Fitted(
         {
             "layer": [short(change.label) for change in changes],
             ">before": [cell(change.before) for change in changes],

@@ -53,7 +53,12 @@ def _findings(timing: Timing) -> Iterator[str]:
     unit = timing.unit
     if timing.layers and (slowest := timing.ranked[0]).time and slowest.share:
         name = "the wait for the GPU" if slowest.role == "wait" else short(slowest.label)
+        if slowest.guid is None and sum(layer.label == slowest.label for layer in timing.layers) > 1:
+            name += f" (layer {slowest.index})"
         yield f"Slowest: {name}, {duration(slowest.time.median, unit)} ({percent(slowest.share)})."
+    if timing.total and 0 < timing.sum_of_medians < 0.9 * timing.total.median:
+        typical = duration(timing.sum_of_medians, unit)
+        yield f"The runs are noisy: the layers' medians add up to only {typical}, and their shares are of that."
     if timing.overhead:
         costs = (
             f"{group.name} {duration(group.time.median, unit)} ({percent(group.share) or '-'})"

@@ -1,14 +1,17 @@
 """The analysis, the comparison and the trace, as the command gives them."""
 
+import io
 import json
 import shutil
 
 import numpy as np
 import pytest
+from rich.console import Console
 
 import nndump
 from nndump import DataType, Graph, Layer, Port, Tensor, TensorInfo
 from nndump.analysis.timing_costs import total_cost
+from nndump.report.profile_text import profile_text
 from tests.paths import SAMPLES
 from tests.profiles.logs import DATA, TINY, cycle_lines, tick_lines
 
@@ -121,9 +124,18 @@ def test_the_terminal_leads_with_the_answer(cli):
     ).stdout
     assert lines.startswith("3.742 ms in 10 layers")
     assert all(part in lines for part in ("Slowest: CONV_2D", "█", "[1,16,16,8]", "55.3k", "7 faster layers"))
+    assert "The runs are noisy" in cli("profile", SAMPLES / "legacy").stdout
+    assert "0_networkgraph.dot: is not of the model" in cli("profile", SAMPLES / "float", "--model", TINY).stderr
     assert "waiting for the GPU" in cli("profile", GPU).stdout
     assert "3 nodes fell back to the CPU" in cli("profile", DATA / "benchmark" / "nnapi_logcat.log").stdout
     assert "aborted, timed out" in cli("profile", DATA / "runner" / "v2022.log").stdout
+
+
+def test_a_narrow_terminal_loses_columns_and_folds_no_number():
+    console = Console(width=80, record=True, file=io.StringIO())
+    console.print(profile_text(nndump.profile(SAMPLES / "legacy"), 1))
+    header, row, after = console.export_text().split("\n\n")[1].splitlines()
+    assert ("ops" in header, "Convolution2d #25  448.6" in row, after[:6]) == (False, True, "and 23")
 
 
 def test_names_cannot_drive_the_terminal(cli, tmp_path):

@@ -127,6 +127,14 @@ def test_chaidnn_other_forms(read):
     assert read("[PERFM] Performance : 12.5 Images/second\n").profile.runs[0].totals == {"images_per_second": 12.5}
 
 
+def test_chaidnn_csv_from_a_spreadsheet(read):
+    for row in ('"a,b"," 1.5"', "a,b;1.5;", "a,b\t1.5", "a,b,,1.5"):
+        (layer,) = read(f"layer_name; latency\n{row}\n").layers
+        assert (layer.name, layer.time.median) == ("a,b", 1.5)
+    with pytest.raises(FormatError, match="line 2: has a decimal comma"):
+        read("layer_name; latency\na;1,5\n")
+
+
 def benchmark(*rows, start=False):
     header = f"[node type] {'[start] ' * start}[first] [avg ms] [%] [cdf%] [mem KB] [times called] [Name]"
     lines = [

@@ -23,6 +23,8 @@ DENSE = "FULLY_CONNECTED"
         (["A", "B"] * 4, [900, 10, 200, 500, 901, 11, 202, 499], [4, 4]),
         (["A", "B", "C"] * 2 + ["A"], [5, 6, 7] * 2 + [5], [3, 3, 1]),
         (list("ABCABCACABC"), [50, 6, 7, 50, 6, 7, 50, 7, 50, 6, 7], [3, 3, 2, 3]),
+        (list("ABCA"), [5000, 6, 7, 5010], [3, 1]),
+        (list("ABCA"), [5000, 6, 7, 4000], [4]),
         (list("ABABABABC"), [50, 6] * 4 + [1], [9]),
     ],
 )
@@ -36,6 +38,11 @@ def test_a_model_places_a_capture_that_began_late(read):
     timing = read(tick_lines(TINY_OPERATORS[7:] + TINY_OPERATORS, range(1, 14)), model=TINY)
     assert values(timing) == [[1, 2, 3], list(range(4, 14))]
     assert (timing.runs, timing.macs) == (1, 133_024)
+
+
+def test_a_cut_record_that_gained_a_line_ending(read):
+    assert values(read(tick_lines("ABA", [50, 6, 51]) + "B took 6\n\n")) == [[50, 6], [51]]
+    assert values(read(cycle_lines("ABA", [50, 6, 51]) + "B : cycle_cnt : 6\n")) == [[50, 6], [51]]
 
 
 def test_arm_profiler_reports(read):

@@ -18,8 +18,10 @@ _CUSTOM = re.compile(r"Custom\s+layer\s*-\s*(\d{1,9})\s*:\s*(.+)", re.IGNORECASE
 _PART = re.compile(rf"\b(unpack|custom|pack)\s+layer\s+latency\s*:\s*{_VALUE}\s*ms", re.IGNORECASE)
 _TOTAL = re.compile(rf"Total\s+latency\s*:\s*{_VALUE}(?:\s*ms)?$", re.IGNORECASE)
 _THROUGHPUT = re.compile(rf"Performance(?: with batching)?\s*:\s*{_VALUE}\s*Images/second", re.IGNORECASE)
-_HEADER = re.compile(r'layer_name"?\s*,\s*"?latency', re.IGNORECASE)
-_ROW = re.compile(rf'\s*"?(.*?)"?,\s*"?{_VALUE}"?')
+_HEADER = re.compile(r'layer_name[\s",;]{1,9}latency', re.IGNORECASE)
+# Names are not quoted, and may hold commas. A spreadsheet may add quotes and empty cells, or change the separator.
+_LAST_CELL = re.compile(rf'[,;\t][ "]{{0,9}}{_VALUE}$')
+_BETWEEN_CELLS = ' \t",;'
 _INSERTED = re.compile(r"(unpack|pack)_XCustom\d+|(format_converter)\d+")
 _SIDES = ("unpack", "pack")
 
@@ -100,10 +102,13 @@ def _read_perfinfo(source: Source) -> Profile:
 def _queue(source: Source, warnings: list[str]) -> list[Span]:
     layers = []
     for line in source.lines:
-        row = _ROW.fullmatch(line.text[:1000])
-        if row and _is_whole(row[2], line.ended):
-            inserted = _INSERTED.fullmatch(row[1])
-            layers.append(Span(row[1], _latency(row[2]), inserted[1] or inserted[2] if inserted else ""))
+        if re.search(r"[;\t][ \"]{0,9}\d{1,9},\d", line.text):
+            raise source.error("has a decimal comma; use the file as CHaiDNN wrote it.", line)
+        cell = _LAST_CELL.search(line.text.rstrip(_BETWEEN_CELLS))
+        if cell and _is_whole(cell[1], line.ended):
+            name = line.text[: cell.start()].strip(_BETWEEN_CELLS)
+            inserted = _INSERTED.fullmatch(name)
+            layers.append(Span(name, _latency(cell[1]), inserted[1] or inserted[2] if inserted else ""))
         elif not line.ended and not _HEADER.search(line.text):
             warnings.append(cut_short(line))
     return layers

@@ -21,6 +21,7 @@ _RECORD = re.compile(
     r"|Profiling event overflow, max: (?P<capacity>\d{1,10}) events"
 )
 _PMU = re.compile(rf"( : )?ethosu_pmu_(?:cntr(\d)|cycle_cntr) : (\d{{1,20}}){_EACH}$")
+_BEGUN = re.compile(r"(?:cycle_cnt :| took) -?\d+$")
 _UNFINISHED = re.compile(r"cycle_cnt| took |total:|runtime:|ethosu_pmu_|^ \(")
 
 
@@ -135,7 +136,9 @@ def _adds_up(run: Run, total: float | None) -> bool:
 def _read(source: Source) -> Profile:
     log = _Log()
     for line in source.lines:
-        log.take(line)
+        # An editor may have added a line ending to a capture that stops inside a record.
+        stops = line is source.lines[-1] and _BEGUN.search(line.text)
+        log.take(line._replace(ended=False) if stops else line)
     runs = [run for stretch in log.stretches for run in _runs(stretch, source.operators, log.warnings)]
     details: dict[str, Any] = {}
     if log.capacities:

@@ -120,9 +120,14 @@ def _event_names(text: str, npu: str | None, events: list[int], warnings: list[s
     return names
 
 
-def _outputs(source: Source, number: int, inference: _Inference) -> dict[str, Any]:
-    named = re.search(r"inference_runner\b.* (?:-o|--ofm) +(\S{1,200})", source.text)
-    name = f"{named[1].rpartition('/')[2] if named else source.path.stem + '.ofm'}.{number}"
+def _ofm_base(source: Source) -> str:
+    """From the command line, if the capture has it. The files are looked for beside the log."""
+    commands = (line.text for line in source.lines if "inference_runner" in line.text)
+    named = re.search(r" (?:-o|--ofm) (\S{1,200})", "\n".join(commands))
+    return named[1].rpartition("/")[2] if named else f"{source.path.stem}.ofm"
+
+
+def _outputs(source: Source, name: str, inference: _Inference) -> dict[str, Any]:
     file = source.path.parent / name if name.isprintable() and len(name.encode()) < 250 else None
     details: dict[str, Any] = {"ofm_sizes": inference.sizes, "ofm_file": name if file and file.is_file() else None}
     if inference.data:
@@ -141,7 +146,7 @@ def _read(source: Source) -> Profile:
     if not inferences and warnings:
         raise source.error(f"no inference finished; {warnings[0]}")
     names = _event_names(text, hardware["npu"], list(slots.values()), warnings)
-    runs = []
+    runs, base = [], _ofm_base(source)
     for number, inference in enumerate(inferences):
         counts = dict(enumerate(inference.counts))
         if slots:
@@ -156,7 +161,7 @@ def _read(source: Source) -> Profile:
                 counters=tuple(counters),
                 reported=inference.cycles,
                 incomplete=inference.cut or inference.status not in (*_GOOD, "unknown"),
-                details=details | _outputs(source, number, inference),
+                details=details | _outputs(source, f"{base}.{number}", inference),
             )
         )
     if not slots and any(run.counters for run in runs):

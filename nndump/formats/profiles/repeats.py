@@ -92,7 +92,8 @@ def _run_length(spans: Sequence[Span], cut: bool) -> int | None:
     if period > len(spans) // 2:
         # A network may end as it begins, so less than one whole repeat needs more evidence.
         repeated = len(spans) - period
-        begun = repeated and (cut or repeated > 1) and _distance(spans, period) < (_ALIKE if cut else _ALIKE / 10)
+        telling = repeated > 1 or (repeated and names[0] != "ethos-u" and (spans[0].value or 0) > 1000)
+        begun = _distance(spans, period) < (_ALIKE if cut and repeated else _ALIKE / 10 if telling else 0)
         return period if begun and len(_uneven_starts(spans)[0]) == 1 else None
     multiples = range(period, min(len(spans) // 2, period * 100) + 1, period)
     distances = {length: _distance(spans, length) for length in multiples}

@@ -52,7 +52,7 @@ def _backend(op: str, name: str) -> str:
 
 def _layer(row: re.Match[str]) -> Span:
     # The CSV writer turns a name's commas into tabs.
-    op, name, calls = row["op"], row["name"].replace("\t", ","), int(row["calls"])
+    op, name, calls = row["op"], row["name"].replace("\t", ",").rstrip(","), int(row["calls"])
     node = re.fullmatch(r"\[(.*)\](?::(\d{1,9}))?", name)
     details = {"op": op, "first": float(row["first"]), **({"times_called": calls} if calls != 1 else {})}
     index = int(node[2]) if node and node[2] else None

@@ -8,6 +8,7 @@ from nndump.formats.profiles.repeats import operator_span, split_runs, without_r
 from nndump.formats.profiles.source import INTEGER, Format, Source, cut_short
 
 _EVENT = re.compile(rf"([^\s\ufffd]{{1,100}}) took ({INTEGER}) ticks \(({INTEGER}) ms\)(\.?)")
+_BEGUN = re.compile(r" took(?: -?\d*(?: t|$)|$)")
 _OPERATOR = re.compile(r"[A-Z][A-Z0-9_]*|ethos-u|TFLite_\w+|Signal[A-Z]\w+")
 
 
@@ -65,7 +66,7 @@ def _read(source: Source) -> Profile:
         if " took" not in line.text:
             continue
         if not (found := _EVENT.search(line.text)):
-            warnings += [] if line.ended else [cut_short(line)]
+            warnings += [cut_short(line)] if line is source.lines[-1] and _BEGUN.search(line.text) else []
         elif found[4] or _OPERATOR.fullmatch(found[1]):
             events.append(event_span(found[1], found[2]))
             no_rate |= int(found[2]) > 0 and int(found[3]) == 1000 * int(found[2])
