@@ -93,9 +93,11 @@ def by_size(folder: Path, gigabytes: float) -> bool:
     requests = max(10, round(gigabytes * 1e9 / next((folder / SIDES[0]).iterdir()).stat().st_size))
     write_outputs(folder, requests // 10, with_noise)
     few, met = in_process(DIFF, folder), True
+    script = None
     for cause, spoil in (("unknown", with_noise), ("gain", lambda values: values * np.float32(1.01))):
         write_outputs(folder, requests, spoil)
-        read, ours, script = in_process(READ, folder, 2), in_process(DIFF, folder, 3), in_process(SCRIPT, folder)
+        read, ours = in_process(READ, folder, 2), in_process(DIFF, folder, 3)
+        script = script or in_process(SCRIPT, folder)  # It takes as long whatever the values.
         assert [finding["cause"] for finding in json.loads(ours.output)["findings"]] == [cause]
         ratio, work = script.seconds / ours.seconds, f"2 x {gigabytes:g} GB, {requests} tensors a side, cause {cause}"
         figure = f"{ours.seconds:.1f} s, {ratio:.1f}x the script's {script.seconds:.1f} s"

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from nndump.analysis.compare_requests import find_causes
 from nndump.analysis.compare_tensors import Outcome, TensorPair, compare_all
-from nndump.analysis.pairing import RequestPairs, pair_requests
+from nndump.analysis.pairing_requests import RequestPairs, pair_requests
 from nndump.analysis.results import Finding, NetworkResult, Verdict
 from nndump.analysis.tensors.borrowing import borrow
 from nndump.analysis.tensors.judging import NO_SCALE
@@ -23,6 +23,8 @@ def compare_networks(reference: Network, candidate: Network, tolerance: Toleranc
     pairs = [pair for sides in requests.pairs for pair in _tensor_pairs(candidate.id, *sides, tolerance, for_outputs)]
     outcomes = compare_all(pairs, progress)
     if rewritten := _sign_was_rewritten(outcomes):
+        # Zero bytes mean other values after the rewrite, so the warm-ups cannot be compared.
+        outcomes = [outcome for outcome in outcomes if outcome.pair.request != 0]
         # An output of another type, such as an index, is equal as it is.
         again = iter(compare_all([_without_sign(one.pair, *rewritten) for one in outcomes if one.differs], progress))
         outcomes = [next(again) if outcome.differs else outcome for outcome in outcomes]

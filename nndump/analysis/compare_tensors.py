@@ -14,7 +14,7 @@ from nndump.analysis.tensors.tolerance import Tolerance
 from nndump.core import FloatArray, NndumpError, Progress, StoredTensor, Tensor
 from nndump.formats.threads import in_order
 
-_ELEMENTS_AT_ONCE = 12_000_000  # On each side, over all threads; this is what bounds memory.
+_ELEMENTS_AT_ONCE = 8_000_000  # On each side, over all threads; this is what bounds memory.
 _SMALL = 20_000  # Below this many elements the work is Python's, and threads only contend.
 _BLOCK = 2**18
 

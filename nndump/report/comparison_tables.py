@@ -55,7 +55,7 @@ def _tensor_cells(row: TensorResult) -> list[object]:
     differs = metrics.max_abs_error > 0
     return [
         *cells,
-        f"{metrics.mismatches}/{metrics.compared}",
+        f"{metrics.mismatches}/{metrics.compared}" if metrics.compared < 10_000 else f"{metrics.mismatches:,}",
         figure(metrics.max_abs_error),
         figure(metrics.max_error_steps),
         f"[{','.join(map(str, metrics.max_error_index))}]" if metrics.max_error_index else None,

@@ -173,3 +173,12 @@ def test_layer_values_beside_networks_with_no_graph(tmp_path):
     sides = [shutil.copytree(SAMPLES / name, tmp_path / name, ignore=ignore) for name in ("int8", "bad_kernel")]
     (network,) = nndump.diff(*sides).networks
     assert [finding.layer.candidate_guid for finding in network.findings] == [38]
+
+
+def test_warm_ups_of_two_types_are_not_compared(tmp_path):
+    sides = [shutil.copytree(SAMPLES / name, tmp_path / name) for name in ("float", "int8")]
+    for side in sides:
+        zeros = [np.zeros_like(nndump.load(side / f"0_1.dump_{role}0.dump")) for role in ("Input", "Output")]
+        write(side, {0: ([zeros[0]], [zeros[1]])})
+    result = nndump.diff(*sides, atol=0.01)
+    assert (result.verdict, numbers(result)) == ("noise", [(1, 1), (2, 2), (3, 3)])

@@ -1,0 +1,143 @@
+"""Which request goes with which, in a pair of networks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from nndump.analysis.compare_tensors import in_threads
+from nndump.analysis.pairing import CHOICES, best_pairs
+from nndump.analysis.tensors.borrowing import borrow
+from nndump.analysis.tensors.fingerprint import distances, read_fingerprint
+from nndump.core import FloatArray, NndumpError, Request, StoredTensor
+
+_SAME_VALUES = 0.03  # The distance between fingerprints that quantizing a tensor may cause.
+
+
+@dataclass
+class RequestPairs:
+    pairs: list[tuple[Request, Request]] = field(default_factory=list)  # (reference, candidate)
+    unpaired: dict[str, list[Request]] = field(default_factory=dict)  # By side.
+    single: bool = False  # One side has no request numbers, so it can keep only one request.
+
+
+def pair_requests(references: Sequence[Request], candidates: Sequence[Request]) -> RequestPairs:
+    """A warm-up that only one side has is dropped. Each side borrows the types that it lacks."""
+    warmups = [request for side in (references, candidates) for request in side if request.warmup]
+    one, other = without_warmup(references), without_warmup(candidates)
+    single = any([request.number for request in side] == [None] for side in (one, other))
+    if single and len(warmups) == 1:  # The support library's files are the warm-up's until a request replaces them.
+        one, other = one or warmups, other or warmups
+    chosen = _choose(one, other, single)
+    pairs = [(one[column], other[row]) for row, column in sorted(chosen.items())]
+    if len(warmups) == 2 and not _fed_differently(*warmups):
+        pairs.insert(0, (warmups[0], warmups[1]))
+    columns = set(chosen.values())
+    unpaired = {
+        "reference": [request for column, request in enumerate(one) if column not in columns],
+        "candidate": [request for row, request in enumerate(other) if row not in chosen],
+    }
+    return RequestPairs([_typed(*pair) for pair in pairs], unpaired, single)
+
+
+def without_warmup(requests: Sequence[Request]) -> list[Request]:
+    return [request for request in requests if not request.warmup]
+
+
+def _fed_differently(reference: Request, candidate: Request) -> bool:
+    """A warm-up's inputs are zero bytes, which under two zero points are not the same values."""
+    try:
+        zeros = not any(stored.load().data.any() for side in (reference, candidate) for stored in side.inputs.values())
+    except (NndumpError, OSError):
+        return False
+    return zeros and bool(reference.inputs and candidate.inputs) and not match_inputs([reference], [candidate])
+
+
+def _choose(references: Sequence[Request], candidates: Sequence[Request], single: bool) -> dict[int, int]:
+    """For each candidate's position, its reference's."""
+    numbers = [request.number for request in references]
+    # With the same numbers, other inputs are a finding and not a reason to look elsewhere.
+    if numbers == [request.number for request in candidates] or len(references) == len(candidates) == 1:
+        return {index: index for index in range(len(numbers))}
+    if not references or not candidates:
+        return {}
+    chosen = match_inputs(references, candidates)
+    if single:
+        return chosen or _by_outputs(references, candidates)
+    free = {number: column for column, number in enumerate(numbers)}
+    for column in chosen.values():
+        free.pop(numbers[column], None)
+    for row, request in enumerate(candidates):
+        if row not in chosen and request.number in free:
+            chosen[row] = free.pop(request.number)
+    if len(references) == len(candidates) and not set(numbers) & {request.number for request in candidates}:
+        chosen |= zip((row for row in range(len(numbers)) if row not in chosen), free.values(), strict=False)
+    return chosen
+
+
+def match_inputs(references: Sequence[Request], candidates: Sequence[Request]) -> dict[int, int]:
+    """For each candidate's position, that of a reference with the same inputs."""
+    apart = _distances(references, candidates, "inputs")
+    numbers = [request.number for request in references]
+    # Among repeats of one input, the support library keeps the last.
+    keeps_last = None in (*numbers, *(request.number for request in candidates))
+    columns, known = np.arange(len(references)), np.array(numbers, float)
+    scores = []
+    for row, request in enumerate(candidates):
+        keys = (row + columns if keeps_last else -abs(row - columns), known == request.number, -apart[row])
+        best = [column for column in np.lexsort(keys)[-CHOICES:].tolist() if apart[row, column] <= _SAME_VALUES]
+        scores += [([key[column] for key in reversed(keys)], row, column) for column in best]
+    return best_pairs(scores)
+
+
+def _by_outputs(references: Sequence[Request], candidates: Sequence[Request]) -> dict[int, int]:
+    """The one nearest pair, or else the last requests."""
+    apart = _distances(references, candidates, "outputs")
+    return best_pairs(((-apart[row, column], row + column), row, column) for row, column in np.ndindex(apart.shape))
+
+
+def _distances(references: Sequence[Request], candidates: Sequence[Request], role: str) -> FloatArray:
+    """[candidate, reference]: the largest distance over the tensors that both hold, or infinity if there are none."""
+    apart = np.full((len(candidates), len(references)), np.nan)
+    sides = [[getattr(request, role) for request in side] for side in (references, candidates)]
+    for index in set().union(*sides[0]) & set().union(*sides[1]):
+        columns, rows = (_prints(own, other, index) for own, other in (sides, sides[::-1]))
+        for size in {values.size for values in rows.values() if values.size}:
+            fitting = [column for column, values in columns.items() if values.size == size]
+            table = np.array([columns[column] for column in fitting]).reshape(-1, size)
+            for row, values in rows.items():
+                if values.size == size:
+                    apart[row, fitting] = np.fmax(apart[row, fitting], distances(values, table))
+    return np.where(np.isnan(apart), np.inf, apart)
+
+
+def _prints(
+    own: Sequence[Mapping[int, StoredTensor]], other: Sequence[Mapping[int, StoredTensor]], index: int
+) -> dict[int, FloatArray]:
+    like = next(tensors[index].info for tensors in other if index in tensors)
+    held = {position: borrow(tensors[index], like) for position, tensors in enumerate(own) if index in tensors}
+    return dict(zip(held, in_threads(read_fingerprint, list(held.values()), like.size or 0), strict=True))
+
+
+def _typed(reference: Request, candidate: Request) -> tuple[Request, Request]:
+    reference, candidate = _renumbered(reference, candidate), _renumbered(candidate, reference)
+    return _borrowing(reference, candidate), _borrowing(candidate, reference)
+
+
+def _borrowing(request: Request, other: Request) -> Request:
+    inputs, outputs = (
+        {index: borrow(stored, theirs[index].info) if index in theirs else stored for index, stored in own.items()}
+        for own, theirs in ((request.inputs, other.inputs), (request.outputs, other.outputs))
+    )
+    return replace(request, inputs=inputs, outputs=outputs)
+
+
+def _renumbered(request: Request, other: Request) -> Request:
+    """The support library skips outputs that a backend imports, and numbers the rest from 0: match those by shape."""
+    if request.number is not None or len(request.outputs) >= len(other.outputs):
+        return request
+    placed = {}
+    for index, stored in request.outputs.items():
+        places = [at for at, theirs in other.outputs.items() if at >= index and theirs.info.shape == stored.info.shape]
+        placed[min((at for at in places if at not in placed), default=index)] = stored
+    return replace(request, outputs=placed) if len(placed) == len(request.outputs) else request
