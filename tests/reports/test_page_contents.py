@@ -7,6 +7,7 @@ import numpy as np
 import nndump
 from nndump.analysis.results import Cause, Finding, LayerRef
 from nndump.core import Layer, NndumpError, Port
+from nndump.report.html import layers as page_layers
 from tests.paths import SAMPLES
 from tests.reports import made
 
@@ -21,6 +22,21 @@ def test_600_layers_fit_in_5_mb_and_thinning_is_labelled(tmp_path):
     ]
     assert len(captions) == 601
     assert all("Thinned for size" in caption for caption in captions)
+
+
+def test_many_requests_and_layers_are_thinned_with_a_label(tmp_path, monkeypatch):
+    monkeypatch.setattr(page_layers, "MAX_DRAWN", 10)
+    (tensor,) = nndump.diff(np.arange(9.0), np.arange(9.0) * 2).tensors
+    requests = tuple(replace(tensor, name="Output0", request=number) for number in range(301))
+    network = replace(made.network(made.chain(["conv"] * 40)), tensors=requests)
+    (path,) = nndump.export(made.comparison(network), tmp_path / "page.html")
+    views = made.embedded_items(path)["layer-41"]["views"]
+    assert sum("detail" in view for view in views) == 8
+    assert "Thinned for size" in views[-1]["notes"][-1]
+    text = path.read_text(encoding="utf-8")
+    assert "the first 300 of 301 rows" in text
+    assert "only the neighbours of one layer are drawn" in text
+    assert ['id="layer-41"' in text, 'id="layer-1"' in text] == [True, False]
 
 
 def test_weights_stay_out_even_when_they_are_logged(tmp_path):
@@ -58,6 +74,13 @@ def test_no_values_keeps_where_a_finding_is(tmp_path):
     )
     (path,) = nndump.export(made.comparison(made.network(layers, [finding])), tmp_path / "page.html", values=False)
     assert "bias at [0, 2] is …, not …, in channel 2 of #7" in path.read_text(encoding="utf-8")
+
+
+def test_a_layer_that_only_the_reference_has_shows_its_parameters(tmp_path):
+    finding = Finding(Cause.MISSING_LAYER, "is missing", LayerRef.of(made.chain(["lost"])[1], None))
+    (path,) = nndump.export(made.comparison(made.network(made.chain([]), [finding])), tmp_path / "page.html")
+    (origin,) = (item for item in made.embedded_items(path).values() if item.get("state") == "origin")
+    assert ["stride", "1, 1"] in dict(origin["groups"])["In the reference"]
 
 
 def test_what_was_unreadable_is_listed(tmp_path):

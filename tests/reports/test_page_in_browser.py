@@ -84,6 +84,9 @@ def test_a_fault_by_mouse(show, fault):
     page.mouse.up()
     assert page.locator(".node.selected").bounding_box()["x"] == pytest.approx(before["x"] + 40, abs=1)
 
+    page.locator("#chart").click(position={"x": 62, "y": 80})
+    assert selected(page) == "Convolution2d #25"
+
     page.locator("#tensors .link").first.click()
     assert "Output" in selected(page)
     page.select_option("#view", label="Request 1")

@@ -1,6 +1,6 @@
 // What is selected, and the controls that change it.
 
-const state = { network: null, items: null, graph: null, key: null, view: 0, coloring: null, matches: [] };
+const state = { network: null, items: null, graph: null, mark: null, key: null, view: 0, coloring: null, matches: [] };
 
 function openNetwork(index) {
   const network = DATA.networks[index];
@@ -13,12 +13,12 @@ function openNetwork(index) {
   $("#graph-note").textContent = network.graph_note;
   $("#chart-card").hidden = !network.points.length;
   $("#bench-note").textContent = network.note;
-  $$("#networks button").forEach((button) => button.setAttribute("aria-pressed", button.dataset.network === `${index}`));
-  const host = $("#graph");
-  state.graph = template ? new Drawing(host, template, network.items, select) : new LayerList(host, network.items, select);
+  $$("#networks button").forEach((button, at) => button.setAttribute("aria-pressed", at === Number(index)));
+  state.graph = new (template ? Drawing : LayerList)($("#graph"), network.items, select, template);
   $("#search").value = "";
   search();
   paint();
+  drawChart();
   select(network.focus);
 }
 
@@ -30,7 +30,7 @@ function paint(wanted = state.coloring) {
     button.hidden = !(button.value in ways);
     button.setAttribute("aria-pressed", button.value === state.coloring);
   }
-  $("#coloring").hidden = !way;
+  $("#coloring").hidden = Object.keys(ways).length < 2;
   for (const [key, node] of state.graph.nodes) {
     const item = state.items.get(key);
     const color = way?.color(item);
@@ -48,10 +48,11 @@ function select(key, { view = null, reveal = true } = {}) {
   state.graph.nodes.get(key)?.classList.add("selected");
   state.key = key;
   state.view = view ?? state.items.get(key).view ?? 0;
-  if (reveal) state.graph.reveal(key);
   $("#announcer").textContent = state.items.get(key).title;
   drawPanel();
-  drawChart();
+  state.mark?.(key);
+  // Last, because the graph's frame is as tall as the panel.
+  if (reveal) state.graph.reveal(state.items.get(key).near ?? key);
 }
 
 function drawPanel() {
@@ -67,7 +68,9 @@ function drawPanel() {
 function drawChart() {
   const { points } = state.network;
   const chart = DATA.chart === "time" ? timeChart : errorChart;
-  if (points.length) $("#chart").replaceChildren(chart($("#chart").clientWidth, points, state.key, select));
+  state.mark = points.length ? chart($("#chart"), points, select, (point) => state.items.get(point.key).title) : null;
+  state.mark?.(state.key);
+  for (const key of $$("[data-series]")) key.hidden = points.every((point) => point[key.dataset.series] == null);
 }
 
 /** Select the next of `keys` after the selection, or the one before it. */
@@ -124,7 +127,7 @@ function listenToBench() {
   for (const button of $$("#zoom [value]")) button.onclick = () => state.graph.press(button.value);
   for (const button of $$("#coloring button")) button.onclick = () => paint(button.value);
   for (const link of $$("[data-network]")) link.onclick = () => follow(link.dataset);
-  new ResizeObserver(drawChart).observe($("#chart"));
+  window.onresize = drawChart;
 }
 
 function follow({ network, key, view }) {

@@ -2,13 +2,13 @@
 
 const READABLE_ZOOM = 0.95;
 const DRAG_PIXELS = 4;
+const MARGIN = 4;
 
 class LayerList {
   constructor(host, items, select) {
-    this.host = host;
-    const button = (item) => html("button", { tabindex: -1, click: () => select(item.key) }, item.title);
-    this.nodes = new Map(items.map((item) => [item.key, fill(button(item), { class: "node" }, [])]));
-    this.element = html("div", { class: "list" }, [...this.nodes.values()]);
+    const button = ({ key, title }) => html("button", { class: "node", tabindex: -1, click: () => select(key) }, title);
+    this.nodes = new Map(items.map((item) => [item.key, button(item)]));
+    this.element = html("div", { class: "list", tabindex: -1 }, [...this.nodes.values()]);
     host.replaceChildren(this.element);
   }
 
@@ -23,7 +23,7 @@ class LayerList {
 }
 
 class Drawing {
-  constructor(host, template, items, select) {
+  constructor(host, items, select, template) {
     this.host = host;
     this.element = template.content.querySelector("svg").cloneNode(true);
     this.layer = svg("g", {}, [...this.element.children]);
@@ -97,10 +97,14 @@ class Drawing {
     if (!this.nodes.has(key)) return;
     if (this.view.zoom < READABLE_ZOOM / 2) this.zoom(READABLE_ZOOM / this.view.zoom);
     this.centre(this.nodes.get(key));
-    // Near either end of the network, centring alone would leave half the frame empty.
+    // Centring alone would leave part of the frame empty, while the network runs off its other side.
     const [box, frame] = [this.layer, this.host].map((each) => each.getBoundingClientRect());
-    const [above, below] = [box.top - frame.top - 16, frame.bottom - box.bottom - 16];
-    this.move(0, above + below > 0 ? (below - above) / 2 : Math.max(below, 0) - Math.max(above, 0));
+    const even = (start, end) => (start + end > 0 ? (end - start) / 2 : Math.max(end, 0) - Math.max(start, 0));
+    const gap = (outer, inner) => inner - outer - MARGIN;
+    this.move(
+      even(gap(frame.left, box.left), gap(box.right, frame.right)),
+      even(gap(frame.top, box.top), gap(box.bottom, frame.bottom)),
+    );
   }
 
   /** Act on a key, and say whether it was one of the drawing's. */

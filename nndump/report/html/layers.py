@@ -14,10 +14,8 @@ from nndump.report.terminal import printable
 LAYOUT_SECONDS = 20.0
 MAX_DRAWN = 2000
 
-# What the page's styles replace, and the tooltips that only repeat node numbers. It is a third of Graphviz's SVG.
-_NEEDLESS = re.compile(
-    r'<!--.*?-->|<title>.*?</title>|(?<=") (?:font-family|fill|xml:space)="[^"]*"(?=[^<>]*>)', re.DOTALL
-)
+# Graphviz's comments are bulky, and its titles would be tooltips that only repeat node numbers.
+_NEEDLESS = re.compile(r"<!--.*?-->|<title>.*?</title>", re.DOTALL)
 
 
 def layer_key(layer_id: int) -> str:
@@ -32,13 +30,8 @@ def layer_items(graph: Graph | None) -> dict[str, Item]:
 def _item(graph: Graph, layer: Layer) -> Item:
     tensors = [*_numbered("input", map(graph.info, layer.inputs)), *_numbered("output", layer.outputs)]
     tensors += [(name, weights.info) for name, weights in layer.weights.items()]
-    params = filled(
-        ("backend", layer.backend),
-        ("runs in", "float16" if layer.half else None),
-        *((name.replace("_", " "), _parameter(value)) for name, value in layer.params.items()),
-    )
     groups: list[tuple[str, Facts]] = [
-        ("Parameters", params),
+        ("Parameters", parameters(layer)),
         ("Tensors", [(name, f"{info.dtype or ''} {info.shape_text}") for name, info in tensors]),
         ("Quantization", filled(*((name, info.quantization) for name, info in tensors))),
     ]
@@ -51,6 +44,14 @@ def _item(graph: Graph, layer: Layer) -> Item:
     }
     fused = {"note": "The optimizer merged this layer into a later one, so the device never stored its output."}
     return item | fused if layer.fused else item
+
+
+def parameters(layer: Layer) -> Facts:
+    return filled(
+        ("backend", layer.backend),
+        ("runs in", "float16" if layer.half else None),
+        *((name.replace("_", " "), _parameter(value)) for name, value in layer.params.items()),
+    )
 
 
 def _numbered(name: str, infos: Iterable[TensorInfo]) -> list[tuple[str, TensorInfo]]:

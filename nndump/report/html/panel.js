@@ -61,7 +61,8 @@ function bars(title, heights, tips, marked, ends, caption) {
 function channelChart({ rms, group, channels, worst, caption }) {
   const values = rms.map(Number);
   const most = Math.max(0, ...values.filter(Number.isFinite)) || 1;
-  const span = (at) => (group > 1 ? `channels ${at * group}-${Math.min(channels, (at + 1) * group) - 1}` : `channel ${at}`);
+  const last = (at) => Math.min(channels, (at + 1) * group) - 1;
+  const span = (at) => (group > 1 ? `channels ${at * group}-${last(at)}` : `channel ${at}`);
   const tips = (at) => `${span(at)}: ${rms[at] == null ? "missing" : figure(values[at])}`;
   const heights = values.map((value) => Math.min(1, value / most));
   const ends = channels > 1 ? ["0", String(channels - 1)] : [];
@@ -85,6 +86,7 @@ function worstElements(rows) {
 }
 
 function detailView(detail) {
+  const errors = () => [channelChart(detail.bars), histogram(detail.histogram), worstElements(detail.worst)];
   const marked = (level) => [detail.reference, detail.candidate].some((map) => bytes(map.levels).includes(level));
   return [
     html(
@@ -101,14 +103,13 @@ function detailView(detail) {
       marked(DATA.levels) && swatch("", "missing", css(MISSING_RGB)),
       marked(DATA.levels + 1) && swatch("", "NaN or infinite", css(NOT_FINITE_RGB)),
     ),
-    detail.worst.length
-      ? html("div", { class: "thirds" }, channelChart(detail.bars), histogram(detail.histogram), worstElements(detail.worst))
-      : note("No element differs."),
+    detail.worst.length ? html("div", { class: "thirds" }, errors()) : note("No element differs."),
   ];
 }
 
 function factList(rows, kind) {
-  return html("dl", { class: kind }, rows.map(([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value))));
+  const fact = ([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value));
+  return html("dl", { class: kind }, rows.map(fact));
 }
 
 /** For a layer with no values of its own: the output at which its error was seen. */
@@ -116,7 +117,8 @@ function symptom(output) {
   const view = output.views[output.view];
   const title = html("h3", {}, html("small", {}, "Seen at "), output.title);
   const header = html("header", {}, title, pill(view.verdict), html("span", { class: "aside" }, view.label));
-  return html("div", { class: "symptom" }, header, factList(view.figures, "figures"), view.detail && detailView(view.detail));
+  const body = [factList(view.figures, "figures"), view.detail && detailView(view.detail)];
+  return html("div", { class: "symptom" }, header, body);
 }
 
 function panelFor(item, viewIndex, showView, output) {

@@ -102,9 +102,7 @@ def _encoded_map(heatmap: Heatmap) -> Item:
 
 
 def _map_caption(maps: Heatmaps, channels: ChannelErrors) -> str:
-    sentences = [
-        f"A tile for each channel (axis {channels.axis})." if maps.channels else "Elements in stored order, row by row."
-    ]
+    sentences = [f"A tile for each channel (axis {channels.axis})." if maps.channels else "Elements run row by row."]
     if (maps.reference.low, maps.reference.high) != (maps.candidate.low, maps.candidate.high):
         sentences.append("The two sides have different scales.")
     thinning = []

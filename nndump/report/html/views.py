@@ -26,9 +26,9 @@ def layer_view(layer: LayerResult, several_outputs: bool) -> Item:
         "label": ", ".join(filter(None, [request_label(layer.request), slot])),
         "verdict": layer.verdict,
         "figures": filled(
-            ("Local error", error(layer.local_error)),
+            ("Local error, RMS", error(layer.local_error)),
             ("Noise band", error(layer.band)),
-            ("Accumulated error", error(layer.accumulated_error)),
+            ("Accumulated error, RMS", error(layer.accumulated_error)),
         ),
         "notes": [],
     }
