@@ -91,7 +91,8 @@ def with_noise(values: Array) -> Array:
 def by_size(folder: Path, gigabytes: float) -> bool:
     write_outputs(folder, 1, with_noise)
     requests = max(10, round(gigabytes * 1e9 / next((folder / SIDES[0]).iterdir()).stat().st_size))
-    write_outputs(folder, requests // 10, with_noise)
+    fewer = max(requests // 10, 5)  # Enough to keep every thread busy.
+    write_outputs(folder, fewer, with_noise)
     few, met = in_process(DIFF, folder), True
     script = None
     for cause, spoil in (("unknown", with_noise), ("gain", lambda values: values * np.float32(1.01))):
@@ -112,7 +113,7 @@ def by_size(folder: Path, gigabytes: float) -> bool:
         if cause == "unknown":
             # Two tensors' worth is what the allocator varies by.
             figure, steady = f"{few.megabytes:.0f} MB", ours.megabytes - few.megabytes < 16
-            met &= row("  peak memory with a tenth of the requests", figure, "the same", steady)
+            met &= row(f"  peak memory with only {fewer} requests", figure, "the same", steady)
     return met
 
 
