@@ -60,7 +60,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         small, large = stages(Path(name), 200), stages(Path(name), 2000)
         path = Path(sys.argv[1]) if sys.argv[1:] else Path(name) / "200.dot"
-        ours, theirs = best(lambda: read_dot(path)), best(lambda: pydot.graph_from_dot_file(path), 2)
+        ours, theirs = best(lambda: read_dot(path)), best(lambda: pydot.graph_from_dot_file(str(path)), 2)
     print(f"read_dot {1e3 * ours:.1f} ms, pydot {theirs:.2f} s: {theirs / ours:.0f}x (target 100x)")
     for stage, seconds in small.items():
         print(

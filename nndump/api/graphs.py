@@ -96,8 +96,8 @@ def _load(path: Path, wanted: int | None) -> tuple[Graph, Network | None]:
         raise NndumpError(f"{path}: choose a network with --network; it has {ids}.")
     problems = [*(problem for network in networks for problem in network.problems), *capture.problems]
     files = (problem for problem in problems if problem.path and problem.path.suffix.lower() in MODEL_SUFFIXES)
-    reason = next((problem.message for problem in files), "name an .armnn, .dot or .tflite file instead.")
-    raise NndumpError(f"{path}: has no network that can be drawn; {reason}")
+    reason = next((f" {problem.message}" for problem in files), "")
+    raise NndumpError(f"{path}: has no network that can be drawn; name an .armnn, .dot or .tflite file.{reason}")
 
 
 def _refuse_source(target: Path, sources: list[Path | None]) -> None:

@@ -17,6 +17,7 @@ from nndump.report.terminal import printable
 _FONT = "Arial"
 _SYMMETRIC = ("Addition", "Multiplication", "Maximum", "Minimum")
 _MANY = 1000  # Layers past which layout gives up some neatness for speed.
+_PLACING_PASSES = 30  # Each takes time that grows with the layers, and by default so does their number.
 
 
 def to_dot(
@@ -42,8 +43,8 @@ def to_dot(
     dot.set_node_defaults(shape="box", fontname=_FONT, height=0.3, margin=_quoted("0.12,0.05"))
     dot.set_edge_defaults(color=_quoted(colors.LINE), arrowsize=0.65, fontname=_FONT, fontsize=9, labeldistance=1.6)
     if len(layers) > _MANY:
-        for limit in ("nslimit", "nslimit1", "mclimit"):
-            dot.set(limit, 0.5)
+        dot.set("nslimit", f"{_PLACING_PASSES / len(layers):.6f}")
+        dot.set("mclimit", 0.5)
     keys = backend_keys(graph) if legend is None else legend
     if title or keys:
         dot.set("label", legend_label(title, keys))
