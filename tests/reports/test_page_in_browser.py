@@ -153,6 +153,20 @@ def test_layers_are_listed_when_layout_runs_out_of_time(show, monkeypatch):
     assert selected(page) == 'Convolution2d #1 "a"'
 
 
+def test_a_deep_network_opens_on_its_fault_and_search_reaches_the_far_end(show):
+    layers = made.chain([f"conv{number}." for number in range(1, 120)])
+    finding = Finding(Cause.KERNEL, "is wrong", LayerRef.of(None, layers[80]))
+    page = show(made.comparison(made.network(layers, [finding])), values=False)
+    page.click("#layer-81")
+    assert selected(page) == 'Convolution2d #81 "conv81."'
+    page.fill("#search", "conv3.")
+    page.click("#layer-4")
+    assert selected(page) == 'Convolution2d #4 "conv4."'
+    assert page.locator("#layer-4 text").first.is_visible()
+    page.press("#graph", "0")
+    assert not page.locator(".node.far").count()
+
+
 def test_results_with_no_network(show):
     values = np.arange(40.0)
     page = show(nndump.diff(values, np.where(values == 7, np.nan, values)))

@@ -3,6 +3,8 @@
 const READABLE_ZOOM = 0.95;
 const DRAG_PIXELS = 4;
 const MARGIN = 4;
+const MANY_NODES = 100;
+const TALLEST_NODE = 400;
 
 class LayerList {
   constructor(host, items, select) {
@@ -22,6 +24,16 @@ class LayerList {
   }
 }
 
+/** Each node of a drawing, with the height of a point on its outline. */
+function withHeights(nodes, root) {
+  const { d: scale, f: offset } = $(".graph", root).transform.baseVal.consolidate().matrix;
+  return nodes.flatMap((node) => {
+    const shape = $("path, polygon", node);
+    const y = (shape?.getAttribute("d") ?? shape?.getAttribute("points"))?.match(/,(-?[\d.]+)/)[1];
+    return y ? [[node, offset + scale * y]] : [];
+  });
+}
+
 class Drawing {
   constructor(host, items, select, template) {
     this.host = host;
@@ -32,6 +44,7 @@ class Drawing {
     host.replaceChildren(this.element);
     const drawn = new Map($$(".node", this.element).map((node) => [node.id, node]));
     this.nodes = new Map(items.filter((item) => drawn.has(item.key)).map((item) => [item.key, drawn.get(item.key)]));
+    this.heights = drawn.size > MANY_NODES ? withHeights([...drawn.values()], this.element) : [];
     this.view = { x: 0, y: 0, zoom: READABLE_ZOOM };
     this.listen(select);
     this.move();
@@ -73,6 +86,9 @@ class Drawing {
     view.x += dx;
     view.y += dy;
     this.layer.setAttribute("transform", `translate(${view.x} ${view.y}) scale(${view.zoom})`);
+    // Laying out the text of hundreds of nodes is most of a large page's time, so nodes out of sight lose theirs.
+    const [top, bottom] = [-view.y / view.zoom - TALLEST_NODE, (innerHeight - view.y) / view.zoom + TALLEST_NODE];
+    for (const [node, y] of this.heights) node.classList.toggle("far", y < top || y > bottom);
   }
 
   zoom(factor, x = this.host.clientWidth / 2, y = this.host.clientHeight / 2) {
