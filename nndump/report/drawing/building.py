@@ -16,7 +16,7 @@ from nndump.report.terminal import printable
 # Fontconfig maps it to a font of the same widths, so a browser's text fits the boxes that were laid out here.
 _FONT = "Arial"
 _SYMMETRIC = ("Addition", "Multiplication", "Maximum", "Minimum")
-_MANY = 1000  # Layers past which layout gives up some neatness for speed.
+_MANY = 2000  # Layers past which layout gives up some neatness for speed.
 _PLACING_PASSES = 30  # Each takes time that grows with the layers, and by default so does their number.
 
 
