@@ -46,7 +46,8 @@ class DataType(Enum):
         if self is DataType.BFLOAT16:
             import ml_dtypes  # Slow to import, and few tensors need it.
 
-            return np.dtype(ml_dtypes.bfloat16)
+            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            return bfloat16
         return np.dtype(_NUMPY_NAMES[self])
 
     @property

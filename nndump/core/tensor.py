@@ -1,7 +1,7 @@
 """Tensors, and what is known of them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,8 @@ from nndump.core.errors import NndumpError
 
 Array = npt.NDArray[Any]
 FloatArray = npt.NDArray[np.float64]
+
+_OTHER_SIGN = {DataType.QASYMM_S8: (DataType.QASYMM_U8, 128), DataType.QASYMM_U8: (DataType.QASYMM_S8, -128)}
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,14 @@ class TensorInfo:
         low, high = ((limit - self.quantization.zero_point) * self.step for limit in self.dtype.limits)
         return low, high
 
+    def with_other_sign(self) -> "TensorInfo":
+        """The same real values as uint8 for int8, and back, as NNAPI may rewrite them. Any other type stays."""
+        if not self.quantization or self.dtype not in _OTHER_SIGN:
+            return self
+        dtype, shift = _OTHER_SIGN[self.dtype]
+        quantization = replace(self.quantization, zero_point=self.quantization.zero_point + shift)
+        return replace(self, dtype=dtype, quantization=quantization)
+
     @property
     def shape_text(self) -> str:
         if self.shape is None:
@@ -106,7 +116,7 @@ class Tensor:
         self.dtype: DataType = info.dtype if info and info.dtype else DataType.of(self.data.dtype)
         if self.data.dtype.name != self.dtype.numpy.name:
             raise NndumpError(f"an array of {self.data.dtype} cannot be a {self.dtype} tensor; convert it first.")
-        self.info = TensorInfo(self.data.shape, self.dtype, info and info.quantization, bool(info and info.scalar))
+        self.info = replace(info or TensorInfo(None), shape=self.data.shape, dtype=self.dtype)
         self.complete: bool = missing is None or not missing.any()
         self.missing: npt.NDArray[np.bool_] = np.broadcast_to(False, self.shape) if missing is None else missing
         self.inferred = inferred  # The type was guessed from how the numbers look.

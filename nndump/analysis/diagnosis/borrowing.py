@@ -6,9 +6,8 @@ from itertools import islice
 
 from nndump.analysis.networks.alignment import align
 from nndump.capture.join import join
-from nndump.core import DataType, Graph, Layer, Network, NndumpError, Port, Request, StoredTensor, Tensor, TensorInfo
+from nndump.core import Graph, Layer, Network, NndumpError, Port, Request, StoredTensor, Tensor, TensorInfo
 
-_SIGN_REWRITES = {DataType.QASYMM_S8: (DataType.QASYMM_U8, 128), DataType.QASYMM_U8: (DataType.QASYMM_S8, -128)}
 _SAMPLED = 3
 
 
@@ -123,18 +122,10 @@ def _typed_as_dumped(graph: Graph, requests: Sequence[Request]) -> Graph | None:
     integers = [(info, tensor) for info, tensor in samples if info.quantization and not tensor.dtype.is_float]
     if all(_holds(info, tensor) for info, tensor in integers):
         return graph
-    if not all(_holds(_rewritten(info), tensor) for info, tensor in integers):
+    if not all(_holds(info.with_other_sign(), tensor) for info, tensor in integers):
         return None
-    return Graph(replace(layer, outputs=tuple(map(_rewritten, layer.outputs))) for layer in graph)
+    return Graph(replace(layer, outputs=tuple(map(TensorInfo.with_other_sign, layer.outputs))) for layer in graph)
 
 
 def _holds(info: TensorInfo, tensor: Tensor) -> bool:
     return bool(info.dtype and info.dtype.limits[0] <= tensor.data.min() and tensor.data.max() <= info.dtype.limits[1])
-
-
-def _rewritten(info: TensorInfo) -> TensorInfo:
-    if not info.quantization or info.dtype not in _SIGN_REWRITES:
-        return info
-    dtype, shift = _SIGN_REWRITES[info.dtype]
-    quantization = replace(info.quantization, zero_point=info.quantization.zero_point + shift)
-    return replace(info, dtype=dtype, quantization=quantization)

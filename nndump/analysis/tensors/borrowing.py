@@ -8,8 +8,6 @@ from nndump.core import DataType, FormatError, Quantization, StoredTensor, Tenso
 from nndump.formats.tensor_files import stored_tensor
 from nndump.formats.text_values import PRINTED_DIGITS
 
-_OTHER_SIGN = {DataType.QASYMM_S8: (DataType.QASYMM_U8, 128), DataType.QASYMM_U8: (DataType.QASYMM_S8, -128)}
-
 
 def is_shapeless(stored: StoredTensor) -> bool:
     """A file such as a raw one, which cannot be read in its shape until something says what it holds."""
@@ -72,10 +70,8 @@ def _rebuilt(tensor: Tensor, info: TensorInfo, digits: int | None) -> Tensor:
 
 def _readings(dtype: DataType, quantization: Quantization | None) -> list[tuple[DataType, Quantization | None]]:
     """The type itself, then the same real values under the other sign, since NNAPI may rewrite int8 as uint8."""
-    if quantization is None or dtype not in _OTHER_SIGN:
-        return [(dtype, quantization)]
-    other, shift = _OTHER_SIGN[dtype]
-    return [(dtype, quantization), (other, replace(quantization, zero_point=quantization.zero_point + shift))]
+    own = TensorInfo(None, dtype, quantization)
+    return [(info.dtype or dtype, info.quantization) for info in dict.fromkeys((own, own.with_other_sign()))]
 
 
 def _suits(quantization: Quantization | None, tensor: Tensor) -> bool:
