@@ -12,7 +12,7 @@ from nndump.analysis.compare_tensors import in_threads
 from nndump.analysis.pairing import CHOICES, best_pairs
 from nndump.analysis.pairing_folders import REQUEST
 from nndump.analysis.tensors.borrowing import borrow, holds_as_many, is_shapeless
-from nndump.analysis.tensors.fingerprint import likeness, read_fingerprint
+from nndump.analysis.tensors.fingerprint import alike, likeness, read_fingerprint
 from nndump.capture.layer_logs import Logged
 from nndump.core import FloatArray, StoredTensor
 
@@ -99,8 +99,7 @@ def _ends(iterations: list[list[Loose]]) -> list[list[Loose]]:
 
 def _agreement(pairs: Sequence[tuple[Loose, Loose]]) -> float:
     """How alike the first layers are, which a fault has had least chance to spoil."""
-    prints = [(read_fingerprint(one.stored), read_fingerprint(other.stored)) for one, other in pairs[:3]]
-    return sum(float(likeness(one, other[None])[0]) for one, other in prints if one.size == other.size > 0)
+    return sum(alike(read_fingerprint(one.stored), read_fingerprint(other.stored)) for one, other in pairs[:3])
 
 
 def _pair(

@@ -5,8 +5,7 @@ import math
 from nndump.analysis.results import LayerRef, LayerResult, NetworkResult, TensorResult
 from nndump.analysis.timing_results import LayerTime, Timing
 from nndump.core import Graph, Layer
-
-_REORDERING = ("Permute", "Transpose", "Reshape")
+from nndump.core.graph import MOVES
 
 
 def drawn_layer(network: NetworkResult, layer: LayerRef | None) -> Layer | None:
@@ -35,7 +34,7 @@ def channel_axes(graph: Graph) -> dict[int, int]:
     """The channel axis of each layer's output. Few layers state a layout, so the others take a neighbour's."""
     layouts: dict[int, str] = {}
     for layer in graph:
-        inherited = (layouts.get(port.layer) for port in layer.inputs if layer.type not in _REORDERING)
+        inherited = (layouts.get(port.layer) for port in layer.inputs if layer.type not in MOVES)
         wanted = (consumer.params.get("layout") for consumer in graph.consumers(layer.id))
         layouts[layer.id] = next(filter(None, (layer.params.get("layout"), *inherited, *wanted)), "")
     return {layer_id: 1 if layout == "NCHW" else -1 for layer_id, layout in layouts.items()}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nndump.api.export_names import request_prefix, safe_name
 from nndump.api.tensor_exporter import Exporter
-from nndump.capture.names import graph_name
+from nndump.capture.names import graph_name, log_name
 from nndump.core import Capture, DataType, Graph, Network, NndumpError, Request, StoredTensor
 from nndump.formats.files import atomic_write
 from nndump.report.conversion import Conversion
@@ -27,10 +27,6 @@ class _Rerun:
     @property
     def model_name(self) -> str:
         return graph_name(self.network.id, self.model.suffix)
-
-    @property
-    def log_name(self) -> str:
-        return f"{self.network.id}_layers.log"
 
     @property
     def requests(self) -> list[Request]:
@@ -64,7 +60,7 @@ def prepare_rerun(capture: Capture, folder: Path, exporter: Exporter) -> Convers
                 shutil.copyfileobj(model, copy)
             exporter.written.append(folder / rerun.model_name)
             exporter.warnings += _obstacles(rerun)
-            run = f"cd {remote} && {shlex.join(_arguments(rerun, requests))} > {rerun.log_name}"
+            run = f"cd {remote} && {shlex.join(_arguments(rerun, requests))} > {log_name(rerun.network.id)}"
             runs.append(["adb", "shell", run])
     commands = [["adb", "push", f"{folder}/.", remote], *runs, ["adb", "pull", f"{remote}/.", f"{folder}"]]
     return exporter.result(tuple(map(shlex.join, [*commands, ["nndump", "check", f"{folder}"]])) if runs else ())

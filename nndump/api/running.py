@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from nndump.analysis.run_results import OutputSummary, RunResult
 from nndump.api.run_inputs import Given, Source, as_tensor, gather, paths_in
-from nndump.capture.names import parse_name
+from nndump.capture.names import log_name, parse_name
 from nndump.capture.profiler import Profiler
 from nndump.capture.recorder import Recorder
 from nndump.capture.scan import scan
@@ -35,8 +35,8 @@ class Model:
     def __init__(self, path: str | PathLike[str]) -> None:
         self._engine = Engine(Path(path))
         self.graph: Graph = self._engine.graph
-        self.inputs: tuple[TensorInfo, ...] = _input_infos(self.graph)
-        self.outputs: tuple[TensorInfo, ...] = _output_infos(self.graph)
+        self.inputs: tuple[TensorInfo, ...] = self.graph.bound_infos("Input")
+        self.outputs: tuple[TensorInfo, ...] = self.graph.bound_infos("Output")
 
     def run(self, *inputs: Tensor | npt.ArrayLike) -> list[Tensor]:
         """One request. Integers are stored values. Floats for a quantized input are quantized, with a warning."""
@@ -76,7 +76,7 @@ def run(
     engine, directory = Engine(Path(model), layers=layers), Path(output)
     sources = [inputs] if isinstance(inputs, str) or not isinstance(inputs, Sequence) else list(inputs)
     replaced = _replaceable(directory, [engine.path, *paths_in(sources)], force)
-    wanted = _input_infos(engine.graph)
+    wanted = engine.graph.bound_infos("Input")
     notes: list[str] = []
     conversions: list[str] = []
     given = gather(sources, wanted, engine.path, notes)
@@ -87,7 +87,7 @@ def run(
     notes += _abridged(conversions)
     if engine.fallback:
         notes.append(engine.fallback + (" The profile times whole requests, not layers." if profile else ""))
-    outputs = _output_infos(engine.graph)
+    outputs = engine.graph.bound_infos("Output")
     return RunResult(
         engine.path, directory, engine.name, wanted, outputs, tuple(requests), summaries, files, tuple(notes)
     )
@@ -124,14 +124,6 @@ def _abridged(conversions: Sequence[str]) -> list[str]:
     return [*distinct[:_MOST_NOTES], f"{len(distinct) - _MOST_NOTES:,} more inputs were converted too."]
 
 
-def _input_infos(graph: Graph) -> tuple[TensorInfo, ...]:
-    return tuple(layer.outputs[0] for layer in graph.inputs)
-
-
-def _output_infos(graph: Graph) -> tuple[TensorInfo, ...]:
-    return tuple(graph.info(layer.inputs[0]) for layer in graph.outputs)
-
-
 def _outputs(graph: Graph, values: dict[Port, Tensor]) -> list[Tensor]:
     return [values[layer.inputs[0]] for layer in graph.outputs]
 
@@ -154,7 +146,7 @@ def _replaceable(directory: Path, sources: Sequence[Path], force: bool) -> list[
         raise NndumpError(f"{directory}: is a file; name a directory.")
     names = {path: parse_name(path) for path in sorted(directory.glob("*"))}
     earlier = [path for path, name in names.items() if name and name.network == _NETWORK]
-    earlier += [path for path in names if path.name == f"{_NETWORK}_layers.log"]
+    earlier += [path for path in names if path.name == log_name(_NETWORK)]
     read = {source.resolve() for source in sources}
     if earlier and read & {path.resolve() for path in (directory, *earlier)}:
         raise NndumpError(

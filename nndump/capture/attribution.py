@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from nndump.capture.dumps import RequestDumps, bound_infos, latest
+from nndump.capture.dumps import RequestDumps, latest
 from nndump.capture.exports import Export, Exports, belong_together
 from nndump.capture.sequences import certain_pairs
 from nndump.core.wording import ranges
@@ -40,7 +40,7 @@ def attribute(exports: Exports, requests: Mapping[int, Sequence[RequestDumps]]) 
 
 
 def _first_input_shape(export: Export) -> tuple[int, ...] | None:
-    inputs = [info for file in export.files if file.graph for info in bound_infos(file.graph, "Input")]
+    inputs = [info for file in export.files if file.graph for info in file.graph.bound_infos("Input")]
     return inputs[0].known_shape if inputs and all(inputs[0].shape or ()) else None
 
 

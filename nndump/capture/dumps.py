@@ -57,13 +57,6 @@ def shapes_agree(first: TensorInfo, second: TensorInfo) -> bool:
     return len(one) == len(other) and all(a == b or not a or not b for a, b in zip(one, other, strict=True))
 
 
-def bound_infos(graph: Graph, role: str) -> list[TensorInfo]:
-    """The graph's inputs or outputs, in the order of their dumps."""
-    if role == "Input":
-        return [layer.outputs[0] if layer.outputs else TensorInfo(None) for layer in graph.inputs]
-    return [graph.info(layer.inputs[0]) if layer.inputs else TensorInfo(None) for layer in graph.outputs]
-
-
 def group_dumps(files: Iterable[DumpFile]) -> dict[int, list[RequestDumps]]:
     """Each network's requests, in order."""
     networks: dict[int, dict[int | None, RequestDumps]] = {}
@@ -121,7 +114,7 @@ def output_positions(request: RequestDumps, outputs: Sequence[TensorInfo]) -> di
 def contradiction(graph: Graph, request: RequestDumps) -> str | None:
     """Why the request cannot have come from this graph, if it cannot."""
     for role in ROLES:
-        infos = bound_infos(graph, role)
+        infos = graph.bound_infos(role)
         # An earlier run can have left the later output files, but the support library always rewrites the first.
         if (
             role == "Output"

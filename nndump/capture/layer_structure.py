@@ -8,13 +8,12 @@ from nndump.capture.layer_guids import same_shapes
 from nndump.capture.layer_logs import Logged
 from nndump.capture.sequences import certain_pairs
 from nndump.core import Graph, Layer
+from nndump.core.graph import MOVES, PAD_FOLDING
 
 Groups = dict[int, tuple[Layer, ...]]
 """Logged guid -> the model's layers that it computes, in running order. Its values are those of the last."""
 
 _Fits = Callable[[Logged, Layer], bool]
-_FOLDS_PAD = ("Convolution2d", "DepthwiseConvolution2d", "Pooling2d")
-_MOVES = ("Reshape", "Permute", "Transpose")
 
 
 def find_inputs(layers: Mapping[int, Logged], graph: Graph) -> list[Logged]:
@@ -89,12 +88,12 @@ def _guesses(
 
 def _merges_into(layer: Layer, consumer: Layer) -> bool:
     if consumer.type == "Activation":
-        return layer.type not in ("Activation", "Pad", *_MOVES)
+        return layer.type not in ("Activation", "Pad", *MOVES)
     if layer.type == "Pad":
-        return consumer.type in _FOLDS_PAD
+        return consumer.type in PAD_FOLDING
     if consumer.type == "BatchNormalization":
         return layer.type in ("Convolution2d", "DepthwiseConvolution2d")
-    return layer.type in _MOVES and consumer.type in _MOVES
+    return layer.type in MOVES and consumer.type in MOVES
 
 
 def _match_combined(combined: list[Logged], graph: Graph, groups: Groups) -> Groups:

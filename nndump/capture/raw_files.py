@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from nndump.capture.dumps import bound_infos
 from nndump.capture.problems import reported
 from nndump.core import Graph, Network, Problem, Request, StoredTensor, Tensor
 from nndump.core.wording import some
@@ -18,7 +17,7 @@ _ONE_TENSOR = re.compile(r"(input|output)[_ -]?([0-9]+)\.[a-z]+\Z", re.IGNORECAS
 def named_tensor(path: Path, model: Graph) -> StoredTensor | None:
     """A file such as `output1.raw`, with the type and shape of that output. A raw one must have its size too."""
     if match := _ONE_TENSOR.search(path.name):
-        for info in bound_infos(model, match[1].capitalize())[int(match[2]) :][:1]:
+        for info in model.bound_infos(match[1].capitalize())[int(match[2]) :][:1]:
             if tensor_format(path) != "raw" or info.nbytes == path.stat().st_size:
                 return stored_tensor(path, info)
     return None

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import numpy.typing as npt
 
-from nndump.capture.dumps import bound_infos, shapes_agree
+from nndump.capture.dumps import shapes_agree
 from nndump.core import Graph, NndumpError, Port, Tensor, TensorInfo
 from nndump.core.wording import count
 
@@ -15,7 +15,7 @@ Values = Tensor | npt.ArrayLike
 def bound_tensors(graph: Graph | None, role: str, given: Sequence[Values]) -> list[Tensor]:
     if not isinstance(given, Sequence):
         raise NndumpError(f"the {role.lower()}s must be a list of arrays, even if there is only one.")
-    infos = bound_infos(graph, role) if graph else [TensorInfo(None)] * len(given)
+    infos = graph.bound_infos(role) if graph else (TensorInfo(None),) * len(given)
     if len(given) != len(infos) and (given or role == "Input"):
         raise NndumpError(f"the network has {count(len(infos), role.lower())}, not {len(given)}.")
     return [_as_tensor(values, infos[index], f"{role}{index}") for index, values in enumerate(given)]

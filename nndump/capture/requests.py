@@ -7,7 +7,6 @@ from nndump.capture.dumps import (
     ROLES,
     Dump,
     RequestDumps,
-    bound_infos,
     contradiction,
     latest,
     output_positions,
@@ -26,7 +25,7 @@ def build_requests(
     """The requests, and the dumps that cannot be given a place in any."""
     if not dumps:
         return (), []
-    infos = {role: bound_infos(graph, role) if graph else [] for role in ROLES}
+    infos = {role: graph.bound_infos(role) if graph else () for role in ROLES}
     first = latest(dumps)
     requests, orphans, leftovers = [], [], []
     for request in dumps:
@@ -77,7 +76,7 @@ def _alike(request: RequestDumps, other: RequestDumps) -> bool:
 
 
 def _renumber(
-    request: RequestDumps, outputs: list[TensorInfo], problems: list[Problem]
+    request: RequestDumps, outputs: Sequence[TensorInfo], problems: list[Problem]
 ) -> tuple[dict[int, Dump], list[Dump]]:
     """The support library's output files by their true position, and those whose position is unknown."""
     files = request.files["Output"]

@@ -12,6 +12,12 @@ from nndump.core.tensor import Tensor, TensorInfo
 PLUMBING = frozenset({"Debug", "MemCopy", "MemImport", "ConvertFp32ToFp16", "ConvertFp16ToFp32"})
 """Layer types that the optimizer adds, which pass their input on."""
 
+MOVES = frozenset({"Reshape", "Permute", "Transpose"})
+"""Layer types that the optimizer freely adds, merges, moves, removes and turns into each other."""
+
+PAD_FOLDING = frozenset({"Convolution2d", "DepthwiseConvolution2d", "Pooling2d"})
+"""Layer types whose own padding can stand for a Pad before them."""
+
 
 class Port(NamedTuple):
     """One output of one layer."""
@@ -47,6 +53,11 @@ class Layer:
         """How messages name the layer: `Convolution2d #29 "stem"`."""
         number = f"#{self.guid}" if self.guid is not None else f"at index {self.id}"
         return f'{self.type} {number} "{self.name}"' if self.name else f"{self.type} {number}"
+
+    @property
+    def fused_params(self) -> dict[str, Any]:
+        """The parameters of the activation that a DOT says was fused in; empty if there is none."""
+        return {key.removeprefix("fused_"): value for key, value in self.params.items() if key.startswith("fused_")}
 
 
 class Graph:
@@ -111,6 +122,16 @@ class Graph:
 
     def info(self, port: Port) -> TensorInfo:
         return self._layers[port.layer].outputs[port.slot]
+
+    def bound_info(self, layer: Layer) -> TensorInfo:
+        """The tensor that an Input layer gives, or an Output layer takes."""
+        if layer.outputs:
+            return layer.outputs[0]
+        return self.info(layer.inputs[0]) if layer.inputs else TensorInfo(None)
+
+    def bound_infos(self, role: str) -> tuple[TensorInfo, ...]:
+        """Those of every `Input`, or every `Output`, in the order of their dumps."""
+        return tuple(map(self.bound_info, self.inputs if role == "Input" else self.outputs))
 
     def consumers(self, layer_id: int) -> tuple[Layer, ...]:
         return tuple(self._consumers[layer_id])

@@ -4,7 +4,7 @@ from collections import Counter
 
 from rich.console import Group, RenderableType
 
-from nndump.core import Graph, Layer, Port, TensorInfo
+from nndump.core import Graph, Layer, Port
 from nndump.core.wording import count
 from nndump.report.drawing.selection import without_debug
 from nndump.report.layer_summary import summary
@@ -24,17 +24,19 @@ def model_text(graph: Graph) -> RenderableType:
         lines.append(text(f"Backends: {_tally(backends)}"))
     if len(shown) < len(graph):
         lines.append(text(f"Not listed: {count(len(graph) - len(shown), 'Debug layer')}", "dim"))
-    ends = [(f"Input{index}", layer.name, _end(graph, layer)) for index, layer in enumerate(graph.inputs)]
-    ends += [(f"Output{index}", layer.name, _end(graph, layer)) for index, layer in enumerate(graph.outputs)]
+    ends = [(f"Input{index}", layer.name, graph.bound_info(layer)) for index, layer in enumerate(graph.inputs)]
+    ends += [(f"Output{index}", layer.name, graph.bound_info(layer)) for index, layer in enumerate(graph.outputs)]
     bindings: list[RenderableType] = [text(""), table(("Tensor", "Name", "Type and shape"), ends)] if ends else []
     return Group(*lines, *bindings, text(""), _layer_table(shown))
 
 
 def model_json(graph: Graph) -> dict[str, object]:
     return {
-        "inputs": [{"layer": layer.id, "name": layer.name, **info_json(_end(graph, layer))} for layer in graph.inputs],
+        "inputs": [
+            {"layer": layer.id, "name": layer.name, **info_json(graph.bound_info(layer))} for layer in graph.inputs
+        ],
         "outputs": [
-            {"layer": layer.id, "name": layer.name, **info_json(_end(graph, layer))} for layer in graph.outputs
+            {"layer": layer.id, "name": layer.name, **info_json(graph.bound_info(layer))} for layer in graph.outputs
         ],
         "layers": [_layer_json(layer) for layer in graph],
     }
@@ -42,10 +44,6 @@ def model_json(graph: Graph) -> dict[str, object]:
 
 def _tally(counts: Counter[str]) -> str:
     return ", ".join(f"{number:,} {name}" for name, number in counts.most_common())
-
-
-def _end(graph: Graph, layer: Layer) -> TensorInfo:
-    return layer.outputs[0] if layer.outputs else graph.info(layer.inputs[0]) if layer.inputs else TensorInfo(None)
 
 
 def _layer_table(graph: Graph) -> RenderableType:

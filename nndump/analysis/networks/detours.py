@@ -59,8 +59,7 @@ def fused_activation(layer: Layer) -> Layer | None:
     """A DOT's fused activation as a layer of its own, under its host's id."""
     if "fused_function" not in layer.params:
         return None
-    params = {key.removeprefix("fused_"): value for key, value in layer.params.items() if key.startswith("fused_")}
-    return replace(layer, type="Activation", inputs=(Port(layer.id),), params=params, weights={})
+    return replace(layer, type="Activation", inputs=(Port(layer.id),), params=layer.fused_params, weights={})
 
 
 def _computing(graph: Graph, route: Route) -> list[Layer]:

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from nndump.capture.join.likeness import MOVERS, differences, same_shape
+from nndump.capture.join.likeness import differences, same_shape
 from nndump.capture.join.tracing import Place, trace
-from nndump.core import DataType, Graph, Layer, NndumpError, TensorInfo
-from nndump.core.graph import PLUMBING
+from nndump.core import DataType, Graph, Layer, NndumpError
+from nndump.core.graph import MOVES, PLUMBING
 from nndump.core.wording import count
 
-_UNTELLING = PLUMBING | {"Input", "Output", "Constant", *MOVERS}
+_UNTELLING = PLUMBING | {"Input", "Output", "Constant", *MOVES}
 _STRAY_SHARE = 0.25  # Rewrites that are not known here touch a few layers. Another model differs in most.
 
 
@@ -48,8 +48,8 @@ def _pair_ends(model: Graph, optimized: Graph, kind: str) -> list[tuple[Layer, L
     free, pairs = list(ours), []
     names = {layer.name for layer in ours} - {""}
     for node in sorted(theirs, key=lambda node: node.name not in names):
-        shape = _end_info(optimized, node)
-        fitting = [layer for layer in free if same_shape(_end_info(model, layer), shape)]
+        shape = optimized.bound_info(node)
+        fitting = [layer for layer in free if same_shape(model.bound_info(layer), shape)]
         if not fitting:
             raise NndumpError(f"the DOT has an {kind.lower()} of shape {shape.shape_text} that the model lacks.")
         layer = next((layer for layer in fitting if node.name and layer.name == node.name), fitting[0])
@@ -58,13 +58,9 @@ def _pair_ends(model: Graph, optimized: Graph, kind: str) -> list[tuple[Layer, L
     return pairs
 
 
-def _end_info(graph: Graph, layer: Layer) -> TensorInfo:
-    return layer.outputs[0] if layer.outputs else graph.info(layer.inputs[0]) if layer.inputs else TensorInfo(None)
-
-
 def _half_layers(model: Graph, optimized: Graph, places: Mapping[int, Place]) -> set[int]:
     """The option turns the whole network to float16. A backend without that type gets float32 islands."""
-    ends = [layer for layer in (*model.inputs, *model.outputs) if _end_info(model, layer).dtype is DataType.FLOAT32]
+    ends = [layer for layer in (*model.inputs, *model.outputs) if model.bound_info(layer).dtype is DataType.FLOAT32]
     float_ends = {places[layer.id].node.id for layer in ends if layer.id in places}
     origin: dict[int, Layer] = {}  # The node behind any Debug layers and copies.
     wide: set[int] = set()
@@ -111,7 +107,7 @@ def _changed(joined: Graph, optimized: Graph) -> list[str]:
     clauses = []
     padded: set[int] = set()  # Layers that read a Pad, with nothing between but what the optimizer may remove.
     for layer in joined:
-        if layer.type == "Pad" or (layer.type in MOVERS and layer.id in padded):
+        if layer.type == "Pad" or (layer.type in MOVES and layer.id in padded):
             padded.update(consumer.id for consumer in joined.consumers(layer.id))
     for layer in _telling(joined):
         if layer.guid is not None:

@@ -6,16 +6,12 @@ from typing import Any
 from nndump.core import Layer, TensorInfo
 from nndump.formats.armnn.naming import BINARY_TYPES
 
-MOVERS = ("Reshape", "Permute", "Transpose")
-"""Types that the optimizer freely adds, merges, moves, removes and turns into each other."""
-
 RESHAPABLE = ("Activation", "Addition", "Multiplication", "Floor", "Constant")
 """Types whose axes the optimizer may reorder, as it moves a permute up through them or prepares a broadcast."""
 
 OPAQUE = ("PreCompiled", "Fused")
 """Types that stand for a part of the model which a backend took over whole."""
 
-PAD_FOLDING = ("Convolution2d", "DepthwiseConvolution2d", "Pooling2d")
 
 # A DOT that does not print the operation leaves the general type.
 _GENERAL = dict.fromkeys(BINARY_TYPES.values(), "ElementwiseBinary") | {"Mean": "Reduce"}
@@ -51,7 +47,7 @@ def differences(layer: Layer, node: Layer, *, padded: bool = False) -> list[tupl
     """(parameter, the model's value, the DOT's) where they differ. `padded` says that a Pad was folded in."""
     ours, theirs = dict(layer.params), node.params
     if layer.type == "Activation" and "fused_function" in theirs:
-        theirs = {key.removeprefix("fused_"): value for key, value in theirs.items() if key.startswith("fused_")}
+        theirs = node.fused_params
     elif layer.type != node.type or layer.type in ("Input", "Output", "Reshape", "Reduce"):
         return []
     if layer.type == "Convolution2d" and "weights" in layer.weights:

@@ -11,9 +11,7 @@ from typing import NamedTuple
 
 from nndump.capture.join.axis_order import Order, before_layer, before_node, order_of
 from nndump.capture.join.likeness import (
-    MOVERS,
     OPAQUE,
-    PAD_FOLDING,
     RESHAPABLE,
     alike,
     differences,
@@ -21,7 +19,7 @@ from nndump.capture.join.likeness import (
     same_shape,
 )
 from nndump.core import Graph, Layer
-from nndump.core.graph import PLUMBING
+from nndump.core.graph import MOVES, PAD_FOLDING, PLUMBING
 
 _LOOK_AHEAD = 4  # Layers to skip on either side, at most, to get back in step.
 
@@ -78,9 +76,9 @@ class _Tracer:
             self.swallow(layer, node)
         elif group := self.group(layer, node, order):
             self.bind(group, node, order if layer.type in RESHAPABLE else ())
-        elif node.type in MOVERS and node.inputs and self.added(step):
+        elif node.type in MOVES and node.inputs and self.added(step):
             self.pending.append(_Step(layer, self.sources(node)[0], reader, before_node(order, node)))
-        elif layer.inputs and (layer.type in MOVERS or (layer.type == "Pad" and reader.type in PAD_FOLDING)):
+        elif layer.inputs and (layer.type in MOVES or (layer.type == "Pad" and reader.type in PAD_FOLDING)):
             self.places.setdefault(layer.id, Place(reader, fused=True))
             self.pending.append(_Step(self.producers(layer)[0], node, reader, before_layer(order, layer)))
         else:
@@ -88,24 +86,24 @@ class _Tracer:
 
     def group(self, layer: Layer, node: Layer, order: Order = ()) -> list[Layer]:
         """The layers that `node` computes, from `layer` back to the first; none if it does not compute `layer`."""
-        if layer.type in MOVERS and node.type in MOVERS:
+        if layer.type in MOVES and node.type in MOVES:
             return [layer] if not order and same_output(layer, node) else []
         group = [layer]
         if layer.type == "Activation" and "fused_function" in node.params:
             group += self.producers(layer)[:1]
         if group[-1].type == "BatchNormalization" and node.type in ("Convolution2d", "DepthwiseConvolution2d"):
             group += self.producers(group[-1])[:1]
-        while node.type == "Constant" and group[-1].type in ("Dequantize", *MOVERS) and len(group) <= _LOOK_AHEAD:
+        while node.type == "Constant" and group[-1].type in ("Dequantize", *MOVES) and len(group) <= _LOOK_AHEAD:
             group += self.producers(group[-1])[:1]
         return group if alike(group[-1], node) else []
 
     def added(self, step: _Step) -> bool:
         """Of a moving node and a layer that it does not compute: whether to pass over the node, not the layer."""
         layer, node, _, order = step
-        if layer.type not in (*MOVERS, "Pad"):
+        if layer.type not in (*MOVES, "Pad"):
             return True
         for later, earlier in pairwise(islice(self.upstream(node, self.optimized), _LOOK_AHEAD)):
-            if later.type not in MOVERS:
+            if later.type not in MOVES:
                 break
             order = before_node(order, later)
             if self.group(layer, earlier, order):
@@ -129,7 +127,7 @@ class _Tracer:
     def agreeing(self, layers: list[Layer], nodes: list[Layer]) -> int:
         pairs = zip(layers, nodes, strict=True)
         return sum(
-            layer.type in MOVERS or node.type in (*MOVERS, *OPAQUE) or bool(self.group(layer, node))
+            layer.type in MOVES or node.type in (*MOVES, *OPAQUE) or bool(self.group(layer, node))
             for layer, node in pairs
         )
 

@@ -67,8 +67,7 @@ def node_label(graph: Graph, layer: Layer, guid: int) -> str:
     if layer.name:
         fields.append(("LayerName", layer.name.replace("<", "\\<").replace(">", "\\>")))
     fields += [("LayerType", layer.type), ("BackendID", layer.backend or "Unknown")]
-    fused = {key.removeprefix("fused_"): value for key, value in layer.params.items() if key.startswith("fused_")}
-    fields += _fields("Activation", fused)
+    fields += _fields("Activation", layer.fused_params)
     return f"{{{layer.type}|" + "".join(f"{key} : {value}\\l" for key, value in fields) + "}"
 
 

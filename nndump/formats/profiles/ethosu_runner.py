@@ -7,7 +7,7 @@ from typing import Any
 
 from nndump.core.profile import Counter, Profile, Run
 from nndump.formats.profiles.ethosu_events import EVENTS, EVENTS_BEFORE_21_11, pmu_counter
-from nndump.formats.profiles.ethosu_tensors import feature_maps, split_bytes
+from nndump.formats.profiles.ethosu_tensors import split_bytes
 from nndump.formats.profiles.source import Format, Source, cut_short
 
 _NUMBER = r"(\d{1,20})"
@@ -132,7 +132,7 @@ def _outputs(source: Source, name: str, inference: _Inference) -> dict[str, Any]
     details: dict[str, Any] = {"ofm_sizes": inference.sizes, "ofm_file": name if file and file.is_file() else None}
     if inference.data:
         details["ofm_hex"] = [data.hex() for data in inference.data]
-        infos = feature_maps(source.model, "Output") if source.model else []
+        infos = source.model.bound_infos("Output") if source.model else ()
         if [info.nbytes for info in infos] == [len(data) for data in inference.data]:
             for tensor in split_bytes(b"".join(inference.data), infos):
                 details.setdefault(f"ofm_{tensor.data.dtype.name}", []).extend(tensor.data.ravel().tolist())

@@ -1,6 +1,7 @@
 """The IFM and OFM files of Ethos-U's inference_runner: all of a model's inputs, or outputs, back to back."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ def is_feature_map_file(path: Path) -> bool:
 
 def split_feature_maps(path: Path, model: Graph) -> dict[str, Tensor]:
     """The file's tensors as `Input0`, `Input1`, ... or `Output0`, ... The name says which, or else the size does."""
-    sides = {"Input": feature_maps(model, "Input"), "Output": feature_maps(model, "Output")}
+    sides = {side: model.bound_infos(side) for side in ("Input", "Output")}
     if named := _SIDE.findall(path.name):
         del sides["Output" if named[-1].lower() == "i" else "Input"]
     size = path.stat().st_size
@@ -38,14 +39,7 @@ def split_feature_maps(path: Path, model: Graph) -> dict[str, Tensor]:
     return {f"{side}{index}": tensor for index, tensor in enumerate(split_bytes(path.read_bytes(), sides[side]))}
 
 
-def feature_maps(model: Graph, side: str) -> list[TensorInfo]:
-    """The types of the model's inputs or outputs, in the order of the file."""
-    if side == "Input":
-        return [info for layer in model.inputs for info in layer.outputs]
-    return [model.info(port) for layer in model.outputs for port in layer.inputs]
-
-
-def split_bytes(data: bytes, infos: list[TensorInfo]) -> list[Tensor]:
+def split_bytes(data: bytes, infos: Sequence[TensorInfo]) -> list[Tensor]:
     """Tensors of these types and shapes, all known, whose sizes add up to that of `data`."""
     tensors, offset = [], 0
     for info in infos:
