@@ -7,6 +7,7 @@ from pathlib import Path
 from nndump.analysis.results import Comparison
 from nndump.analysis.timing_results import Timing
 from nndump.api.converters import Converter
+from nndump.core.wording import bracketed
 from nndump.formats.files import atomic_write
 from nndump.report.tables import Table, result_table
 from nndump.report.terminal import printable
@@ -23,7 +24,7 @@ def write(subject: Table | Comparison | Timing, path: Path, force: bool) -> list
 
 def _cell(value: object) -> object:
     if isinstance(value, tuple):
-        return "[" + ",".join(map(str, value)) + "]"
+        return bracketed(value)
     if not isinstance(value, str):
         return value
     # A spreadsheet would run such text as a formula. The apostrophe makes it text again.

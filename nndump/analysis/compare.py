@@ -1,6 +1,5 @@
 """Compares two captures by tolerance, whatever each holds: networks, tensor files or layer values."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from nndump.analysis.compare_loose import compare_loose, compare_pair
@@ -11,7 +10,7 @@ from nndump.analysis.pairing_networks import pair_networks
 from nndump.analysis.results import Cause, Comparison, NetworkResult, Verdict
 from nndump.analysis.tensors.tolerance import Tolerance
 from nndump.core import Capture, Network, Problem, Progress, StoredTensor
-from nndump.core.wording import count, ranges, some
+from nndump.core.wording import count, numbered, some
 
 
 @dataclass
@@ -71,10 +70,12 @@ def _compare_networks(one: _Side, other: _Side, tolerance: Tolerance, progress: 
         left = [network for network in side.networks if network not in paired]
         side.problems += [problem for network in left for problem in network.problems]
         if busy := [network.id for network in left if _ran(network)]:
-            message = f"did not compare the {side.name}'s {_networks(busy)}: the other side has none like it."
+            message = f"did not compare the {side.name}'s {numbered('network', busy)}: the other side has none like it."
             side.problems.append(Problem(message))
         if idle := [network.id for network in left if not _ran(network)]:
-            side.problems.append(Problem(f"the {side.name}'s {_networks(idle)} had no requests.", blocking=False))
+            side.problems.append(
+                Problem(f"the {side.name}'s {numbered('network', idle)} had no requests.", blocking=False)
+            )
     if len(pairs) == 1 and one.from_driver != other.from_driver:  # A folder has no id to speak of.
         (first, second), known = pairs[0], pairs[0][other.from_driver].id
         pairs = [(replace(first, id=known), replace(second, id=known))]
@@ -83,10 +84,6 @@ def _compare_networks(one: _Side, other: _Side, tolerance: Tolerance, progress: 
 
 def _ran(network: Network) -> bool:
     return any(not request.warmup for request in network.requests)
-
-
-def _networks(ids: Sequence[int]) -> str:
-    return f"network{'s' * (len(ids) > 1)} {ranges(ids)}"
 
 
 def _with_loose(

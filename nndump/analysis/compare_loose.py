@@ -145,8 +145,7 @@ def _traced(
 
 
 def _layer_result(layer: LayerRef, slot: int, series: Sequence[Outcome]) -> LayerResult:
-    order = list(Verdict)
-    worst = max(series, key=lambda outcome: (order.index(outcome.result.verdict), _relative_error(outcome))).result
+    worst = max(series, key=lambda outcome: (outcome.result.verdict.severity, _relative_error(outcome))).result
     metrics, reference, candidate = worst.metrics, worst.reference, worst.candidate
     if not (metrics and reference and candidate):
         return LayerResult(layer, slot, worst.request, worst.verdict, None, None, None, None)

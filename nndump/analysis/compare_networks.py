@@ -11,7 +11,7 @@ from nndump.analysis.tensors.borrowing import borrow
 from nndump.analysis.tensors.judging import NO_SCALE
 from nndump.analysis.tensors.tolerance import Tolerance
 from nndump.core import DataType, Network, Progress, Quantization, Request, TensorInfo
-from nndump.core.wording import ranges, some
+from nndump.core.wording import numbered, some
 
 _SIGNED = TensorInfo(None, DataType.QASYMM_S8, Quantization.per_tensor(1.0))
 _UNSIGNED = TensorInfo(None, DataType.QASYMM_U8, Quantization.per_tensor(1.0, 128))
@@ -135,8 +135,8 @@ def _gaps(network: int, requests: RequestPairs) -> Iterator[tuple[str, bool]]:
     for side, left in requests.unpaired.items():
         if not left:
             continue
-        numbers = ranges(request.number for request in left if request.number is not None)
-        which = f"request{'' if numbers.isdigit() else 's'} {numbers}" if numbers else "request"
+        numbers = [request.number for request in left if request.number is not None]
+        which = numbered("request", numbers) if numbers else "request"
         kept_one = requests.single and bool(requests.pairs)
         reason = "the other side keeps only one request" if kept_one else "the other side has no counterpart"
         yield f"network {network}: did not compare the {side}'s {which}; {reason}.", not kept_one

@@ -10,7 +10,7 @@ from nndump.analysis.results import Cause, Finding
 from nndump.analysis.tensors.explaining import find_cause, spread
 from nndump.analysis.tensors.fingerprint import distances
 from nndump.core import StoredTensor
-from nndump.core.wording import count, ranges, some
+from nndump.core.wording import count, numbered, some
 
 Series = Mapping[str, Sequence[Outcome]]
 """For each tensor's name, its outcome in each request, in order."""
@@ -138,8 +138,8 @@ def _repeated(differing: Sequence[Outcome], series: Sequence[Outcome]) -> str | 
         return None
     if not all(_holds(outcome, first.pair.candidate) for outcome in spread(later, _TRIED)):
         return None
-    numbers = ranges(outcome.pair.request or 0 for outcome in later)
-    return f"request {first.pair.request}'s values are repeated in {_requests(numbers)}, while the reference's change"
+    which = numbered("request", (outcome.pair.request or 0 for outcome in later))
+    return f"request {first.pair.request}'s values are repeated in {which}, while the reference's change"
 
 
 def _reordered(differing: Sequence[Outcome], series: Sequence[Outcome]) -> str | None:
@@ -169,7 +169,3 @@ def _stale(differing: Sequence[Outcome], series: Sequence[Outcome], warmup: Stor
     others = len([other for other in differing if other is not outcome and other is not series[0]])
     words = f"request {outcome.pair.request} still holds the result of {origin}"
     return f"{words}; {count(others, 'more request')} lag{'s' * (others == 1)} too" if others else words
-
-
-def _requests(numbers: str) -> str:
-    return f"request {numbers}" if numbers.isdigit() else f"requests {numbers}"

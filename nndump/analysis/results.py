@@ -19,7 +19,12 @@ class Verdict(StrEnum):
     @classmethod
     def worst(cls, verdicts: Iterable["Verdict"]) -> "Verdict":
         """With nothing to go on, `incomplete`: what was not compared never passes."""
-        return max(verdicts, key=list(cls).index, default=cls.INCOMPLETE)
+        return max(verdicts, key=lambda verdict: verdict.severity, default=cls.INCOMPLETE)
+
+    @property
+    def severity(self) -> int:
+        """A sort key, since verdicts themselves compare as text."""
+        return list(Verdict).index(self)
 
     @property
     def exit_code(self) -> int:

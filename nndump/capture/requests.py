@@ -14,7 +14,7 @@ from nndump.capture.dumps import (
 )
 from nndump.capture.problems import START_AFRESH
 from nndump.core import Graph, Problem, Request, StoredTensor, TensorInfo
-from nndump.core.wording import ranges, some
+from nndump.core.wording import numbered, ranges, some
 from nndump.formats.dump import read_dump
 from nndump.formats.executenetwork import read_output
 
@@ -145,4 +145,4 @@ def _naming(numbers: Sequence[int | None]) -> str:
     known = [number for number in numbers if number is not None]
     if not known:
         return "the support library's last request"
-    return "the warm-up" if known == [0] else f"request{'s' if len(known) > 1 else ''} {ranges(known)}"
+    return "the warm-up" if known == [0] else numbered("request", known)

@@ -10,6 +10,7 @@ import numpy.typing as npt
 
 from nndump.core.dtype import DataType
 from nndump.core.errors import NndumpError
+from nndump.core.wording import bracketed
 
 Array = npt.NDArray[Any]
 FloatArray = npt.NDArray[np.float64]
@@ -89,7 +90,7 @@ class TensorInfo:
     def shape_text(self) -> str:
         if self.shape is None:
             return "[unknown rank]"
-        return "[" + ",".join("?" if size is None else str(size) for size in self.shape) + "]"
+        return bracketed("?" if size is None else size for size in self.shape)
 
     def __str__(self) -> str:
         text = f"{self.dtype} {self.shape_text}" if self.dtype else self.shape_text

@@ -21,3 +21,20 @@ def some(names: Iterable[str], limit: int = 3) -> str:
     listed = list(names)
     shown = ", ".join(listed[:limit])
     return f"{shown} and {len(listed) - limit:,} more" if len(listed) > limit else shown
+
+
+def numbered(noun: str, numbers: Iterable[int]) -> str:
+    """`request 2`, `requests 1-3`."""
+    distinct = set(numbers)
+    return f"{noun}{'s' * (len(distinct) > 1)} {ranges(distinct)}"
+
+
+def bracketed(numbers: Iterable[object]) -> str:
+    """`[1,12,12,3]`, for a shape, an index or an order of axes."""
+    return f"[{','.join(map(str, numbers))}]"
+
+
+def shortened(name: str, most: int, gap: str = "...") -> str:
+    """A name of at most this length. Scoped names differ at both ends, so the middle goes."""
+    head = most // 2 - 1
+    return name if len(name) <= most else name[:head] + gap + name[head + len(gap) - most :]

@@ -19,7 +19,7 @@ _MOST_NETWORKS = 6
 
 
 def comparison_text(comparison: Comparison, *, verbose: bool = False) -> RenderableType:
-    worst_first = sorted(comparison.networks, key=lambda result: list(Verdict).index(result.verdict), reverse=True)
+    worst_first = sorted(comparison.networks, key=lambda result: result.verdict.severity, reverse=True)
     shown = worst_first if verbose else worst_first[:_MOST_NETWORKS]
     blocks: list[RenderableType] = []
     if not shown or shown[0].verdict is not comparison.verdict:

@@ -4,18 +4,16 @@ import math
 from collections.abc import Iterator, Sequence
 
 from rich.console import RenderableType
-from rich.text import Text
 
 from nndump.analysis.results import LayerResult, Metrics, NetworkResult, TensorResult, Verdict
-from nndump.core.wording import count
+from nndump.core.wording import bracketed, count, shortened
 from nndump.report.comparison_words import figure, layer_name, request_words
-from nndump.report.terminal import table, text
+from nndump.report.terminal import filled_table, text
 
 STYLES = {Verdict.SAME: "green", Verdict.NOISE: "green", Verdict.INCOMPLETE: "yellow", Verdict.DIFFERENT: "red"}
 _MOST_TENSORS = 8
 _MOST_LAYERS = 12
 _LONGEST_NAME = 40
-_RANK = {verdict: rank for rank, verdict in enumerate(Verdict)}
 
 
 def tensor_table(result: NetworkResult, *, verbose: bool) -> Iterator[RenderableType]:
@@ -29,7 +27,7 @@ def tensor_table(result: NetworkResult, *, verbose: bool) -> Iterator[Renderable
         return
     titles = [">request" if result.candidate else ">iteration", "tensor", "verdict", ">mismatches", ">max error"]
     titles += [">steps", "at", ">SQNR dB", ">cosine", ">top-k"]
-    yield _without_empty_columns(titles, [_tensor_cells(row) for row in rows])
+    yield filled_table(titles, [_tensor_cells(row) for row in rows])
     yield from (text(line, "dim") for line in _footnotes(rows, result))
     if hidden := len(result.tensors) - len(rows):
         failing = [sum(row.verdict.exit_code > 0 for row in each) for each in (rows, result.tensors)]
@@ -45,11 +43,11 @@ def _is_notable(row: TensorResult) -> bool:
 
 def _badness(row: TensorResult) -> tuple[int, bool, float]:
     sqnr = row.metrics.sqnr_db if row.metrics and math.isfinite(row.metrics.max_abs_error) else None
-    return _RANK[row.verdict], row.name.startswith("Input"), math.inf if sqnr is None else -sqnr
+    return row.verdict.severity, row.name.startswith("Input"), math.inf if sqnr is None else -sqnr
 
 
 def _tensor_cells(row: TensorResult) -> list[object]:
-    cells: list[object] = [row.request, _shortened(row.name, 20), text(row.verdict, STYLES[row.verdict])]
+    cells: list[object] = [row.request, shortened(row.name, 20), text(row.verdict, STYLES[row.verdict])]
     if not (metrics := row.metrics) or not metrics.compared:
         return cells + [None] * 7
     differs = metrics.max_abs_error > 0
@@ -58,7 +56,7 @@ def _tensor_cells(row: TensorResult) -> list[object]:
         f"{metrics.mismatches}/{metrics.compared}" if metrics.compared < 10_000 else f"{metrics.mismatches:,}",
         figure(metrics.max_abs_error),
         figure(metrics.max_error_steps),
-        f"[{','.join(map(str, metrics.max_error_index))}]" if metrics.max_error_index else None,
+        bracketed(metrics.max_error_index) if metrics.max_error_index else None,
         f"{metrics.sqnr_db:.1f}" if differs and metrics.sqnr_db is not None else None,
         f"{metrics.cosine:.5f}" if differs and metrics.cosine is not None else None,
         "{}/{}".format(*metrics.top_k) if metrics.top_k else None,
@@ -102,7 +100,7 @@ def layer_table(result: NetworkResult, *, verbose: bool) -> Iterator[RenderableT
     for before, index in zip([-1, *shown], shown, strict=False):
         cells += _gap(index - before - 1, len(titles))
         cells.append(_layer_cells(rows[index]))
-    yield _without_empty_columns(titles, cells + _gap(len(rows) - shown[-1] - 1, len(titles)))
+    yield filled_table(titles, cells + _gap(len(rows) - shown[-1] - 1, len(titles)))
     if any(row.local_error is not None for row in rows):
         yield text(
             "Errors are RMS. Local error arises in the layer itself; accumulated error adds what it inherits.", "dim"
@@ -130,18 +128,8 @@ def _notable_layers(result: NetworkResult) -> list[int]:
 def _layer_cells(row: LayerResult) -> list[object]:
     name = layer_name(row.layer).removeprefix("layer ") + (f" slot {row.slot}" if row.slot else "")
     errors = (row.local_error, row.band, row.accumulated_error, row.signal, row.step)
-    return [_shortened(name, _LONGEST_NAME), text(row.verdict, STYLES[row.verdict]), *map(figure, errors)]
+    return [shortened(name, _LONGEST_NAME), text(row.verdict, STYLES[row.verdict]), *map(figure, errors)]
 
 
 def _gap(skipped: int, width: int) -> list[list[object]]:
     return [[text(f"... {count(skipped, 'layer')}", "dim"), *[None] * (width - 1)]] if skipped else []
-
-
-def _shortened(name: str, most: int) -> Text:
-    """Names tend to differ at their ends."""
-    return text(name if len(name) <= most else f"{name[: most // 2 - 1]}...{name[2 - most // 2 :]}")
-
-
-def _without_empty_columns(titles: Sequence[str], rows: Sequence[Sequence[object]]) -> RenderableType:
-    used = [at for at in range(len(titles)) if any(row[at] is not None and row[at] != "" for row in rows)]
-    return table([titles[at] for at in used], ([row[at] for at in used] for row in rows))

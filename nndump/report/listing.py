@@ -12,7 +12,7 @@ from rich.text import Text
 from nndump.core import Capture, Network, Problem, Request, StoredTensor
 from nndump.core.wording import count, ranges, some
 from nndump.report.tensor import stored_json
-from nndump.report.terminal import table, text
+from nndump.report.terminal import labelled, table, text
 
 _MOST_ROWS = 30
 _MOST_SPANS = 12
@@ -23,7 +23,7 @@ def listing_text(capture: Capture) -> Group:
     problems = _problems(capture)
     parts: list[RenderableType] = [text(f"{capture.path}: {_totals(capture, problems)}", "bold")]
     for network in capture.networks:
-        parts += [text(""), _heading(network), Padding.indent(_network_table(network), 2)]
+        parts += [text(""), _heading(network), Padding.indent(labelled(_network_rows(network)), 2)]
     if capture.loose:
         title = "Of no request" if capture.networks else "Tensors"
         parts += [text(""), text(title, "bold"), Padding.indent(_tensor_table(capture.loose[:_MOST_ROWS]), 2)]
@@ -84,12 +84,6 @@ def _heading(network: Network) -> Text:
     return Text.assemble(heading, text(f"  {', '.join(facts)}"))
 
 
-def _network_table(network: Network) -> Table:
-    result = table(("", ""), ((text(title, "dim"), value) for title, value in _network_rows(network)))
-    result.show_header = False
-    return result
-
-
 def _network_rows(network: Network) -> Iterator[tuple[str, object]]:
     if files := [path.name for path in (network.model_path, network.dot_path, network.profile_path) if path]:
         yield "files", ", ".join(files)
@@ -124,9 +118,7 @@ def _problem_table(problems: Sequence[Problem], directory: Path) -> Table:
         )
         for problem in problems[:_MOST_ROWS]
     )
-    result = table(("", ""), rows)
-    result.show_header = False
-    return result
+    return labelled(rows)
 
 
 def _rest(total: int) -> list[Text]:

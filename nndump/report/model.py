@@ -9,7 +9,7 @@ from nndump.core.wording import count
 from nndump.report.drawing.selection import without_debug
 from nndump.report.layer_summary import summary
 from nndump.report.tensor import info_json
-from nndump.report.terminal import table, text
+from nndump.report.terminal import filled_table, table, text
 
 
 def model_text(graph: Graph) -> RenderableType:
@@ -61,8 +61,7 @@ def _layer_table(graph: Graph) -> RenderableType:
         )
         for layer in graph
     ]
-    used = [index for index in range(len(columns)) if any(row[index] for row in rows)]
-    return table([columns[index] for index in used], ([row[index] for index in used] for row in rows))
+    return filled_table(columns, rows)
 
 
 def _number(layer: Layer) -> str:

@@ -7,6 +7,7 @@ from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 
 from nndump.analysis.timing_results import Change, GroupTime, LayerTime, Spread, Timing
 from nndump.core import TensorInfo
+from nndump.core.wording import shortened
 from nndump.report.profile_figures import amount, bar, duration, percent
 from nndump.report.terminal import table, text
 
@@ -36,8 +37,7 @@ class _Fitted:
 
 
 def short(label: str) -> str:
-    """Converters join the names of fused tensors, and the end of such a name tells the most."""
-    return label if len(label) <= _LONGEST_LABEL else f"{label[:27]}...{label[-30:]}"
+    return shortened(label, _LONGEST_LABEL)
 
 
 def _times(times: Sequence[Spread | None], shares: Sequence[float | None], timing: Timing) -> dict[str, list[object]]:

@@ -10,7 +10,7 @@ from nndump.core.wording import count
 from nndump.formats.logcat import DriverLog, LoggedModel
 from nndump.nnapi import ModelSummary, Operand, operand_summary
 from nndump.nnapi.summaries import operation_name
-from nndump.report.terminal import table, text
+from nndump.report.terminal import labelled, text
 
 _LISTED = 12
 
@@ -54,9 +54,7 @@ def _parts(log: DriverLog) -> Iterator[RenderableType]:
         uses = f"{count(model.conversions, 'conversion')}, {count(model.executions, 'execution')}"
         yield text("")
         yield text(f"Model {number}", "bold") + text(f"  line {model.lines[0]}, {uses}")
-        rows = table(("", ""), _rows(model.summary))
-        rows.show_header = False
-        yield Padding.indent(rows, 2)
+        yield Padding.indent(labelled(_rows(model.summary), style=""), 2)
     if times := log.execution_times_us:
         more = f", and {len(times) - _LISTED:,} more" if len(times) > _LISTED else ""
         yield text("")

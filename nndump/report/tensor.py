@@ -9,8 +9,8 @@ from rich.text import Text
 
 from nndump.analysis.statistics import Bin, Statistics
 from nndump.core import StoredTensor, Tensor, TensorInfo
-from nndump.core.wording import count
-from nndump.report.terminal import table, text
+from nndump.core.wording import bracketed, count
+from nndump.report.terminal import labelled, table, text
 
 _BAR_WIDTH = 40
 _FIRST_VALUES = 64
@@ -65,8 +65,7 @@ def tensor_json(stored: StoredTensor, tensor: Tensor, statistics: Statistics) ->
 
 
 def tensor_text(stored: StoredTensor, tensor: Tensor, statistics: Statistics) -> Group:
-    facts = table(("", ""), ((text(name, "dim"), value) for name, value in _facts(tensor, statistics)))
-    facts.show_header = False
+    facts = labelled(_facts(tensor, statistics))
     parts: list[RenderableType] = [text(title(stored), "bold"), Padding.indent(facts, 2)]
     if len(statistics.histogram) > 1:
         most = max(bin.count for bin in statistics.histogram)
@@ -116,11 +115,11 @@ def _facts(tensor: Tensor, statistics: Statistics) -> Iterator[tuple[str, object
     if tensor.info.quantization:
         yield "quantization", f"{tensor.info.quantization}; the figures below are dequantized"
     if damage := _damage(statistics):
-        first = f"; the first is at {_index(statistics.first_damage)}"
+        first = f"; the first is at {bracketed(statistics.first_damage)}"
         yield "bad elements", text(damage + first, "red")
     if statistics.lowest is not None:
-        yield "min", f"{statistics.lowest:.6g} at {_index(statistics.lowest_at)}"
-        yield "max", f"{statistics.highest:.6g} at {_index(statistics.highest_at)}"
+        yield "min", f"{statistics.lowest:.6g} at {bracketed(statistics.lowest_at)}"
+        yield "max", f"{statistics.highest:.6g} at {bracketed(statistics.highest_at)}"
         yield "mean", f"{statistics.mean:.6g}, standard deviation {statistics.deviation:.6g}"
         yield "zeros", f"{statistics.zeros:,}"
     if statistics.saturated:
@@ -131,10 +130,6 @@ def _facts(tensor: Tensor, statistics: Statistics) -> Iterator[tuple[str, object
         "?" if gone else f"{float(value):g}" if tensor.dtype.is_float else f"{int(value)}" for value, gone in pairs
     ]
     yield "stored values", " ".join(values) + (" ..." if statistics.elements > len(values) else "")
-
-
-def _index(index: tuple[int, ...]) -> str:
-    return f"[{','.join(map(str, index))}]"
 
 
 def _bar(bin: Bin, most: int) -> Text:

@@ -90,7 +90,7 @@ def layer_rows(
 
 def worse_row(first: LayerResult, second: LayerResult) -> LayerResult:
     def badness(row: LayerResult) -> tuple[int, float, float]:
-        return list(Verdict).index(row.verdict), row.local_error or 0.0, row.accumulated_error or 0.0
+        return row.verdict.severity, row.local_error or 0.0, row.accumulated_error or 0.0
 
     return max(first, second, key=badness)
 

@@ -11,7 +11,7 @@ from nndump.analysis.results import Cause
 from nndump.analysis.tensors.hypothesis import Hypothesis, Observed
 from nndump.analysis.tensors.metrics import absolute_error
 from nndump.core import FloatArray
-from nndump.core.wording import count
+from nndump.core.wording import bracketed, count
 
 _PROBES = 512  # Elements looked at to choose among arrangements.
 _MOST_AXES = 5
@@ -26,8 +26,8 @@ _LAYOUTS: dict[Order, tuple[str, str]] = {(0, 3, 1, 2): ("NHWC", "NCHW"), (0, 2,
 
 def fit_reshape(seen: Observed) -> Iterator[Hypothesis]:
     if seen.reference.shape != seen.candidate.shape:
-        evidence = f"the same values in the same order have the shape {_text(seen.shape)}"
-        evidence += f" instead of {_text(seen.reference.shape[1:])}"
+        evidence = f"the same values in the same order have the shape {bracketed(seen.shape)}"
+        evidence += f" instead of {bracketed(seen.reference.shape[1:])}"
         yield Hypothesis(Cause.LAYOUT, evidence, lambda reference, candidate: reference.reshape(candidate.shape), None)
 
 
@@ -42,17 +42,19 @@ def fit_permuted_axes(seen: Observed) -> Iterator[Hypothesis]:
 def _permutations(source: Order, target: Order) -> Iterator[tuple[str, Callable[[FloatArray], FloatArray]]]:
     """Each way to transpose the reference, then each way to read its buffer under a permuted shape."""
     for order in _orders(source):
-        evidence = f"axes are permuted by {_text(order)}"
+        evidence = f"axes are permuted by {bracketed(order)}"
         names = _LAYOUTS.get(order)
         if tuple(source[axis] for axis in order) == target != source:
-            evidence += f", from {_text(source)} to {_text(target)}" + (f" ({names[0]} to {names[1]})" if names else "")
+            evidence += f", from {bracketed(source)} to {bracketed(target)}" + (
+                f" ({names[0]} to {names[1]})" if names else ""
+            )
         else:
-            evidence += f" under the shape {_text(target)}"
+            evidence += f" under the shape {bracketed(target)}"
             evidence = f"{names[1]} data in an {names[0]} tensor: {evidence}" if names else evidence
         yield evidence, partial(_transposed, shape=source, order=order)
     for order in _orders(target):
         shape = tuple(target[axis] for axis in np.argsort(order))
-        evidence = f"the buffer was read as {_text(shape)} and its axes permuted by {_text(order)}"
+        evidence = f"the buffer was read as {bracketed(shape)} and its axes permuted by {bracketed(order)}"
         yield evidence, partial(_transposed, shape=shape, order=order)
 
 
@@ -183,7 +185,3 @@ def _promising(seen: Observed, view: FloatArray) -> bool:
 def _worth_testing(misfit: float, untouched: float) -> bool:
     # In a sparse tensor the probes may find nothing wrong either way.
     return misfit < 0.7 * untouched or misfit == 0
-
-
-def _text(numbers: Order) -> str:
-    return "[" + ",".join(map(str, numbers)) + "]"

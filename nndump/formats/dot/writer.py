@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
 from nndump.core import Graph, Layer
+from nndump.core.wording import bracketed
 from nndump.formats.armnn.descriptors import concat_axis, concat_origins, inverse
 from nndump.formats.dot.labels import KEYS
 
@@ -85,13 +86,13 @@ def _parameter_fields(graph: Graph, layer: Layer) -> Iterator[tuple[str, object]
     if layer.type == "Permute" and "axes" in params:
         params["axes"] = inverse(params["axes"])
     if layer.type == "Splitter" and "sizes" in params:
-        yield from ((f"ViewSizes#{slot}", _list(size)) for slot, size in enumerate(params["sizes"]))
+        yield from ((f"ViewSizes#{slot}", bracketed(size)) for slot, size in enumerate(params["sizes"]))
         yield "ConcatAxis", concat_axis(params["origins"], 0)
     yield from _fields(layer.type, params)
     sources = [graph.info(port) for port in layer.inputs]
     if layer.type == "Concat" and sources and all(params.get("axis", 8) < len(s.known_shape or ()) for s in sources):
         params["origins"] = concat_origins(sources, params["axis"])
-    yield from ((f"MergeTo#{slot}", _list(origin)) for slot, origin in enumerate(params.get("origins", ())))
+    yield from ((f"MergeTo#{slot}", bracketed(origin)) for slot, origin in enumerate(params.get("origins", ())))
 
 
 def _fields(kind: str, params: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -108,11 +109,7 @@ def _value(key: str, value: Any) -> str:
     if key.endswith(")"):
         return f"({value[1]},{value[0]})"
     if key in ("TargetShape", "DimMappings"):
-        return _list(value)
+        return bracketed(value)
     if isinstance(value, tuple | list):
-        return ",".join(_list(item) if isinstance(item, tuple | list) else str(item) for item in value)
+        return ",".join(bracketed(item) if isinstance(item, tuple | list) else str(item) for item in value)
     return str(value).lower() if isinstance(value, bool) else f"{value:f}" if isinstance(value, float) else str(value)
-
-
-def _list(numbers: Any) -> str:
-    return "[" + ",".join(map(str, numbers)) + "]"

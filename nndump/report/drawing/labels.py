@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from nndump.core import DataType, Layer
+from nndump.core.wording import shortened
 from nndump.report import colors
 from nndump.report.layer_summary import summary
 from nndump.report.terminal import printable
@@ -78,8 +79,7 @@ def escaped(text: str) -> str:
 
 
 def _shortened(text: str, width: int = _WIDTH) -> str:
-    """Scoped names differ at both ends, so the middle goes."""
-    return text if len(text) <= width else f"{text[: width // 2 - 1]}…{text[-width // 2 :]}"
+    return shortened(text, width, "…")
 
 
 def _wrapped(text: str) -> list[str]:

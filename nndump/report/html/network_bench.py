@@ -31,7 +31,7 @@ _WITHHELD = "Tensor values were left out of this page."
 
 def by_severity(tensor: TensorResult) -> tuple[int, float]:
     error = tensor_error(tensor) if tensor.verdict is Verdict.DIFFERENT else 0
-    return -list(Verdict).index(tensor.verdict), -(error or 0)
+    return -tensor.verdict.severity, -(error or 0)
 
 
 class NetworkBench:
