@@ -63,7 +63,7 @@ def compare_all(pairs: Sequence[TensorPair], progress: Progress) -> list[Outcome
     outcomes = []
     for outcome in in_threads(compare, pairs, max((pair.size for pair in pairs), default=0)):
         outcomes.append(outcome)
-        progress("comparing tensors", len(outcomes), len(pairs))
+        progress("Comparing tensors", len(outcomes), len(pairs))
     return outcomes
 
 

@@ -87,7 +87,7 @@ class Finding:
     requests: tuple[int | None, ...] = ()
     error_before: float | None = None  # The largest error, and the largest left with the cause undone, in `unit`.
     error_after: float | None = None
-    unit: str = ""  # "steps", or "" for real units.
+    unit: str = "real"  # Or "steps".
     inherited: int = 0  # Layers after it that only pass the error on.
     candidates: tuple["Finding", ...] = ()  # Explanations that fit equally well, when none can be blamed.
 

@@ -34,6 +34,6 @@ class RunResult:
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     requests: tuple[int, ...]
-    summaries: tuple[OutputSummary, ...]
+    tensors: tuple[OutputSummary, ...]
     files: tuple[Path, ...]
     warnings: tuple[str, ...]

@@ -82,7 +82,7 @@ class Exporter:
         largest = max((stored.info.size or _WORTH_A_THREAD for stored, _ in jobs), default=0)
         threads = min(len(jobs), _ELEMENTS_AT_ONCE // largest) if largest >= _WORTH_A_THREAD else 1
         for done, result in enumerate(in_order((job for _, job in jobs), threads), 1):
-            self.progress("converting", done, len(jobs))
+            self.progress("Converting", done, len(jobs))
             yield result
 
     def _read(self, stored: StoredTensor) -> Tensor | None:

@@ -26,10 +26,6 @@ def read_npy(path: Path, info: TensorInfo | None = None) -> Tensor:
     return with_mask_beside(path, _typed(path, read_array_file(path), info))
 
 
-def read_npz(path: Path) -> dict[str, Tensor]:
-    return {stored.name: stored.load() for stored in index_npz(path)}
-
-
 def index_npz(path: Path, info: TensorInfo | None = None) -> list[StoredTensor]:
     """The archive's arrays, unread. One called `NAME.missing` is the mask of NAME."""
     with _archive(path) as archive:

@@ -72,14 +72,14 @@ def operation_name(operation: Operation, *, hal: Hal = Hal.V1_3) -> str:
     return _code_text(OperationType, operation, hal)
 
 
-def model_summary(model: ModelSummary, *, hal: Hal = Hal.V1_3) -> str:
+def model_summary(summary: ModelSummary, *, hal: Hal = Hal.V1_3) -> str:
     """The four lines that the driver logs, with their trailing commas and spaces."""
-    lines = [", ".join(f"{number} {name[:-1]}(s)" for name, number in model.counts.items()) + " "]
+    lines = [", ".join(f"{number} {name[:-1]}(s)" for name, number in summary.counts.items()) + " "]
     for name in SECTIONS:
         describe: Callable[..., str] = operation_name if name == "operations" else operand_summary
-        if (items := getattr(model, name)) is not None:
+        if (items := getattr(summary, name)) is not None:
             lines.append(f"{name.title()}: " + "".join(f"{describe(item, hal=hal)}, " for item in items))
-    return "\n".join(lines) + model.fragment + "\n"
+    return "\n".join(lines) + summary.fragment + "\n"
 
 
 def parse_model_summary(text: str) -> ModelSummary:

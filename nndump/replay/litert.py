@@ -1,6 +1,5 @@
 """LiteRT's reference kernels, for .tflite models with operators that replay lacks. Needs the `litert` extra."""
 
-import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,13 +17,6 @@ INSTALL_HINT = "pip install 'nndump[litert]'"
 
 def available() -> bool:
     return find_spec("ai_edge_litert") is not None
-
-
-def run_litert(
-    path: str | os.PathLike[str], inputs: Sequence[npt.ArrayLike], *, layers: bool = False
-) -> dict[Port, Tensor]:
-    """One request. See `LiteRt.run`; keep a `LiteRt` to run many."""
-    return LiteRt(Path(path), layers=layers).run(inputs)
 
 
 class LiteRt:

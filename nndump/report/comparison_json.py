@@ -42,7 +42,7 @@ def finding_json(finding: Finding) -> Document:
         "requests": finding.requests,
         "error_before": finding.error_before,
         "error_after": finding.error_after,
-        "unit": finding.unit or "real",
+        "unit": finding.unit,
         "inherited": finding.inherited,
         "candidates": [finding_json(other) for other in finding.candidates],
     }

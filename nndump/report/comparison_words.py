@@ -115,4 +115,4 @@ def figure(value: float | None) -> str:
 
 
 def _amount(value: float, unit: str) -> str:
-    return f"{figure(value)} {unit.removesuffix('s') if value == 1 else unit}".strip()
+    return figure(value) if unit == "real" else f"{figure(value)} {'step' if value == 1 else 'steps'}"

@@ -40,7 +40,7 @@ def listing_json(capture: Capture) -> dict[str, object]:
         "networks": [_network_json(network) for network in capture.networks],
         "tensors": [stored_json(stored) for stored in capture.loose],
         "problems": [
-            {"message": problem.message, "file": problem.path, "blocking": problem.blocking}
+            {"message": problem.message, "path": problem.path, "blocking": problem.blocking}
             for problem in _problems(capture)
         ],
     }

@@ -13,8 +13,8 @@ from nndump.report.terminal import text
 
 @dataclass(frozen=True)
 class Picture:
-    path: Path
-    layers: int  # How many were drawn.
+    output: Path
+    layer_count: int  # How many were drawn.
     network: int | None = None
     verdict: Verdict | None = None  # Only when it is coloured by error.
     findings: tuple[Finding, ...] = ()
@@ -24,7 +24,7 @@ class Picture:
 def picture_text(picture: Picture) -> RenderableType:
     network = "" if picture.network is None else f" of network {picture.network}"
     verdict = f" The verdict is {picture.verdict}." if picture.verdict else ""
-    lines = [f"Drew {count(picture.layers, 'layer')}{network} in {picture.path}.{verdict}"]
+    lines = [f"Drew {count(picture.layer_count, 'layer')}{network} in {picture.output}.{verdict}"]
     for finding in picture.findings:
         layer = finding.layer and (finding.layer.candidate or finding.layer.reference)
         lines.append(f"  {layer.label if layer else finding.cause}: {finding.evidence}.")
@@ -33,8 +33,8 @@ def picture_text(picture: Picture) -> RenderableType:
 
 def picture_json(picture: Picture) -> dict[str, object]:
     return {
-        "output": picture.path,
-        "layers": picture.layers,
+        "output": picture.output,
+        "layer_count": picture.layer_count,
         "network": picture.network,
         "verdict": picture.verdict,
         "findings": [finding_json(finding) for finding in picture.findings],

@@ -9,6 +9,7 @@ from rich.padding import Padding
 from nndump.analysis.run_results import RunResult
 from nndump.core import TensorInfo
 from nndump.core.wording import count
+from nndump.report.tensor import info_json
 from nndump.report.terminal import table, text
 
 _ENGINES = {"replay": "replay", "litert": "LiteRT's reference kernels"}
@@ -22,7 +23,7 @@ def run_text(result: RunResult) -> Group:
     ]
     for role, infos in (("Input", result.inputs), ("Output", result.outputs)):
         lines += (text(f"  {role + str(index):<8} {info}") for index, info in enumerate(infos))
-    rows = [(row.request, row.name, _number(row.min), _number(row.max), row.argmax) for row in result.summaries]
+    rows = [(row.request, row.name, _number(row.min), _number(row.max), row.argmax) for row in result.tensors]
     values = table([">request", "tensor", ">min", ">max", ">argmax"], rows[:_MOST_ROWS])
     lines.append(Padding(values, (1, 0, 0, 2), expand=False))
     if len(rows) > _MOST_ROWS:
@@ -42,14 +43,11 @@ def run_json(result: RunResult) -> dict[str, object]:
         "inputs": _described("Input", result.inputs),
         "outputs": _described("Output", result.outputs),
         "requests": result.requests,
-        "tensors": [asdict(summary) for summary in result.summaries],
+        "tensors": [asdict(summary) for summary in result.tensors],
         "files": [path.name for path in result.files],
         "warnings": result.warnings,
     }
 
 
 def _described(role: str, infos: Sequence[TensorInfo]) -> list[dict[str, object]]:
-    return [
-        {"name": f"{role}{index}", "shape": info.shape, "dtype": info.dtype, "bytes": info.nbytes}
-        for index, info in enumerate(infos)
-    ]
+    return [{"name": f"{role}{index}", **info_json(info), "bytes": info.nbytes} for index, info in enumerate(infos)]

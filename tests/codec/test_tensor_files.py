@@ -7,7 +7,7 @@ import pytest
 import nndump
 from nndump import DataType, FormatError, NndumpError, NndumpWarning, Quantization, Tensor, TensorInfo
 from nndump.formats.executenetwork import read_output
-from nndump.formats.npy import read_npy, read_npz
+from nndump.formats.npy import index_npz, read_npy
 from nndump.formats.tensor_files import stored_tensors
 from tests.paths import SAMPLES
 
@@ -23,7 +23,7 @@ def test_reads_what_numpy_saves(tmp_path, array):
     np.save(tmp_path / "a.npy", array)
     np.savez_compressed(tmp_path / "a.npz", x=array)
     assert np.array_equal(read_npy(tmp_path / "a.npy"), array)
-    assert np.array_equal(read_npz(tmp_path / "a.npz")["x"], array)
+    assert np.array_equal({stored.name: stored.load() for stored in index_npz(tmp_path / "a.npz")}["x"], array)
 
 
 def test_arm_nn_writes_a_shape_with_no_comma(tmp_path):

@@ -40,7 +40,7 @@ def test_a_node_has_type_guid_parameters_shape_and_quantization(cli, tmp_path):
     drawn, document = draw(cli, tmp_path, SAMPLES / "int8")
     lines = ["Convolution2d", "#32", "3x3, padding 0,1,0,1, stride 2x2", "QAsymmS8 [1,6,6,12]"]
     assert drawn["#32"][0] == [*lines, "scale 0.0235294, zero point -128"]
-    assert (document["layers"], document["network"], len(drawn)) == (24, 0, 24)
+    assert (document["layer_count"], document["network"], len(drawn)) == (24, 0, 24)
 
 
 def test_debug_layers_are_hidden(cli, tmp_path):
@@ -61,7 +61,7 @@ def test_backends_have_their_own_colours_and_a_legend():
 @pytest.mark.parametrize("wanted", ["37", "#37", "concat"])
 def test_around(cli, tmp_path, wanted):
     drawn, document = draw(cli, tmp_path, SAMPLES / "int8", "--around", wanted, "--radius", 1)
-    assert (set(drawn), document["layers"]) == ({"#33", "#36", "#37", "#38"}, 4)
+    assert (set(drawn), document["layer_count"]) == ({"#33", "#36", "#37", "#38"}, 4)
     assert b"to Activation #39" in (tmp_path / "out.svg").read_bytes()
 
 
@@ -82,7 +82,7 @@ def test_names_stay_text():
 def test_formats_need_no_system_graphviz(tmp_path, monkeypatch, suffix, start):
     monkeypatch.setenv("PATH", "")
     picture = nndump.graph(str(SAMPLES / "int8/0_network.armnn"), tmp_path / f"é x.{suffix}", around=3, radius=1)
-    assert picture.path.read_bytes().startswith(start)
+    assert picture.output.read_bytes().startswith(start)
 
 
 def test_a_deep_png_is_folded_into_columns():
@@ -139,7 +139,7 @@ def test_a_directory_with_several_networks(cli, tmp_path):
     for number, sample in ((0, "int8"), (4, "stock_bad_kernel")):
         shutil.copy(SAMPLES / sample / "0_network.armnn", tmp_path / f"{number}_network.armnn")
     assert "--network; it has 0, 4" in cli("graph", tmp_path, "-o", tmp_path / "out.svg").stderr
-    assert draw(cli, tmp_path, tmp_path, "--network", 4)[1]["layers"] == 25
+    assert draw(cli, tmp_path, tmp_path, "--network", 4)[1]["layer_count"] == 25
 
 
 @pytest.mark.parametrize(

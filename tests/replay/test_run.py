@@ -42,7 +42,9 @@ def beyond_replay(tmp_path):
 def test_a_directory_of_inputs_gives_the_drivers_own_files(cli, tmp_path):
     result = cli("run", MODEL, "--input", SAMPLES / "int8", "-o", tmp_path, "--json")
     assert (result.exit_code, result.stderr, result.json["requests"]) == (0, "", [1, 2, 3])
-    assert result.json["inputs"] == [{"name": "Input0", "shape": [1, 12, 12, 3], "dtype": "QAsymmS8", "bytes": 432}]
+    quantization = cli("show", INPUT, "--json").json["quantization"]
+    described = {"shape": [1, 12, 12, 3], "dtype": "QAsymmS8", "quantization": quantization, "bytes": 432}
+    assert result.json["inputs"] == [{"name": "Input0", **described}]
     written = contents(tmp_path)
     assert sorted(written) == result.json["files"]
     for name in written.keys() - {"0_networkgraph.dot"}:
@@ -175,7 +177,7 @@ def test_litert_runs_what_replay_cannot(beyond_replay, tmp_path):
     np.testing.assert_allclose(outputs(tmp_path / "out")[1][0], litert(model, net.inputs())[0], atol=1e-6)
     (network,) = nndump.open(tmp_path / "out").networks
     assert [network.graph[port.layer].type for port in network.requests[0].layers] == ["Input", "Activation", "COS"]
-    assert len(extra.run_litert(model, net.inputs())) == 1
+    assert len(extra.LiteRt(model).run(net.inputs())) == 1
 
 
 def test_outputs_whose_shape_the_file_leaves_to_the_operator(beyond_replay, tmp_path):

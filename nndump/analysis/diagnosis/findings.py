@@ -54,4 +54,4 @@ def with_errors(
         error = max(float(values.max(initial=0.0)) for values in errors)
         return round(error / step, 2) if step else error
 
-    return replace(finding, error_before=largest(before), error_after=largest(after), unit="steps" if step else "")
+    return replace(finding, error_before=largest(before), error_after=largest(after), unit="steps" if step else "real")

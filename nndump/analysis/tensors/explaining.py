@@ -70,7 +70,7 @@ def find_cause(results: Sequence[TensorResult], tolerance: Tolerance) -> Finding
         return finding
     in_steps = metrics.max_error_steps is not None
     before = metrics.max_error_steps if in_steps else metrics.max_abs_error
-    finding = replace(finding, error_before=before, unit="steps" if in_steps else "")
+    finding = replace(finding, error_before=before, unit="steps" if in_steps else "real")
     size = max(metrics.compared + metrics.missing, 1)
     others = [result for result in results if result is not worst and _shapes(result) == _shapes(worst)]
     fitted = [worst, *spread(others, min(_FITTED[0], max(_FITTED[1] // size, 1)) - 1)]
