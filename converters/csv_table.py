@@ -9,7 +9,7 @@ from nndump.analysis.timing_results import Timing
 from nndump.api.converters import Converter
 from nndump.core.wording import bracketed
 from nndump.formats.files import atomic_write
-from nndump.report.tables import Table, result_table
+from nndump.report.result_tables import Table, result_table
 from nndump.report.terminal import printable
 
 

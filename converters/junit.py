@@ -6,8 +6,8 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from nndump.analysis.results import Comparison, NetworkResult, Verdict
 from nndump.api.converters import Converter
 from nndump.formats.files import atomic_write
-from nndump.report.claims import headline, plain_report, tensor_name, tensor_outcome
 from nndump.report.comparison_words import details, layer_name, statement
+from nndump.report.plain_text import headline, plain_report, tensor_name, tensor_outcome
 from nndump.report.terminal import printable
 
 # An incomplete case is an error, because CI would show a skipped one as a pass.

@@ -4,7 +4,7 @@ from typing import Any
 
 from nndump.analysis.results import Comparison
 from nndump.api.diffing import Side, diff
-from nndump.report.claims import plain_report
+from nndump.report.plain_text import plain_report
 
 __all__ = ["assert_same"]
 

@@ -11,7 +11,7 @@ from nndump.api.converters import find_converter
 from nndump.api.profiling import profile_network
 from nndump.core import NndumpError
 from nndump.formats.files import atomic_write, refuse_overwrite
-from nndump.report.tables import Table, result_table
+from nndump.report.result_tables import Table, result_table
 
 
 def export(

@@ -75,7 +75,7 @@ def examine(stored: StoredTensor, warnings: list[str]) -> tuple[Tensor, Statisti
 
 
 def draw(path: Path, title: str, tensor: Tensor, statistics: Statistics, *, channels_first: bool, force: bool) -> None:
-    from nndump.report.channels import channels_png  # Pillow is slow to import.
+    from nndump.report.tensor_png import channels_png  # Pillow is slow to import.
 
     if path.suffix.lower() != ".png":
         raise NndumpError(f"{path}: a tensor is drawn as PNG; name a .png file, or export it with `nndump convert`.")

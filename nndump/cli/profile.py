@@ -53,8 +53,8 @@ def command(
     """
     from nndump.analysis.timing_results import Timing
     from nndump.api.profiling import profile
-    from nndump.report.profile_json import profile_json
-    from nndump.report.profile_text import profile_text
+    from nndump.report.profile.document import profile_json
+    from nndump.report.profile.text import profile_text
 
     if trace:
         exports = replace(exports, files=(*exports.files, ("chrome-trace", trace)))

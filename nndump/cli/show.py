@@ -92,7 +92,7 @@ def _show_many(file: Path, contents: "Contents", chosen: list["StoredTensor"], a
     from rich.console import Group
 
     from nndump.api.showing import examine
-    from nndump.report.summaries import summaries_json, summaries_text
+    from nndump.report.logcat import summaries_json, summaries_text
     from nndump.report.tensor import stored_json, tensor_json, tensors_text
 
     log = contents.summaries

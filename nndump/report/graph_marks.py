@@ -9,7 +9,7 @@ from nndump.analysis.timing_results import Timing
 from nndump.core import Graph, Layer
 from nndump.report import colors
 from nndump.report.drawing import Key, Mark, backend_keys
-from nndump.report.profile_figures import duration
+from nndump.report.profile.figures import duration
 
 Marking = tuple[dict[int, Mark], list[Key]]
 

@@ -6,8 +6,8 @@ from rich.console import Console
 
 from nndump.formats.logcat import read_summaries
 from nndump.nnapi import Hal, ModelSummary, Operand, OperandType, OperationType, model_summary, parse_model_summary
+from nndump.report.logcat import summaries_json, summaries_text
 from nndump.report.strict_json import plain
-from nndump.report.summaries import summaries_json, summaries_text
 
 MODEL = ModelSummary.of(
     [Operand(OperandType.TENSOR_QUANT8_ASYMM, (1, 0), 0.5), Operand(OperandType.INT32)],

@@ -7,8 +7,8 @@ import pytest
 import nndump
 from nndump import NndumpError
 from nndump.formats.profiles.reading import FORMATS
-from nndump.report.profile_json import profile_json
-from nndump.report.profile_text import profile_text
+from nndump.report.profile.document import profile_json
+from nndump.report.profile.text import profile_text
 from tests.profiles.logs import DATA, values
 
 LOGS = sorted(p for p in DATA.glob("*/*") if p.suffix in (".log", ".txt", ".csv") or p.name == "legacy.json")

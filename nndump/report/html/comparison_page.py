@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from nndump.analysis.results import Cause, Comparison, Finding, Verdict
 from nndump.analysis.timing_results import Timing
-from nndump.report.claims import headline
 from nndump.report.comparison_words import details, layer_name, statement
 from nndump.report.html.network_bench import NetworkBench, by_severity
 from nndump.report.html.parts import Cell, Claim, Listing, Page, Section, Target, filled
 from nndump.report.html.timing_parts import add_times, timing_section
 from nndump.report.html.values import add_details
 from nndump.report.html.views import tensor_figures
+from nndump.report.plain_text import headline
 
 _STRUCTURAL = (Cause.PARAMETERS, Cause.WIRING, Cause.LAYOUT, Cause.WEIGHT_LAYOUT, Cause.SHIFT, Cause.STALE)
 # The first group is kept: an index, a shape, a guid or a position.

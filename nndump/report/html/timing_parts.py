@@ -18,7 +18,7 @@ from nndump.report.html.parts import (
     filled,
     for_script,
 )
-from nndump.report.profile_figures import amount, duration, percent
+from nndump.report.profile.figures import amount, duration, percent
 from nndump.report.terminal import printable
 
 

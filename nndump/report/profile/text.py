@@ -7,8 +7,8 @@ from rich.text import Text
 
 from nndump.analysis.timing_results import Regression, Timing
 from nndump.core.wording import count, some
-from nndump.report.profile_figures import amount, duration, percent
-from nndump.report.profile_tables import change_table, group_table, layer_detail_table, layer_table, short, whole
+from nndump.report.profile.figures import amount, duration, percent
+from nndump.report.profile.tables import change_table, group_table, layer_detail_table, layer_table, short, whole
 from nndump.report.terminal import table, text
 
 _FIGURES = {

@@ -8,7 +8,7 @@ from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from nndump.analysis.timing_results import Change, GroupTime, LayerTime, Spread, Timing
 from nndump.core import TensorInfo
 from nndump.core.wording import shortened
-from nndump.report.profile_figures import amount, bar, duration, percent
+from nndump.report.profile.figures import amount, bar, duration, percent
 from nndump.report.terminal import table, text
 
 _LONGEST_LABEL, _FOLDED_LABEL = 60, 24

@@ -1,0 +1,1 @@
+"""The result of `profile`, for the terminal and as JSON."""
