@@ -70,7 +70,7 @@ def _compare_networks(one: _Side, other: _Side, tolerance: Tolerance, progress: 
         left = [network for network in side.networks if network not in paired]
         side.problems += [problem for network in left for problem in network.problems]
         if busy := [network.id for network in left if _ran(network)]:
-            message = f"did not compare the {side.name}'s {numbered('network', busy)}: the other side has none like it."
+            message = f"did not compare the {side.name}'s {numbered('network', busy)}, for lack of a counterpart."
             side.problems.append(Problem(message))
         if idle := [network.id for network in left if not _ran(network)]:
             side.problems.append(

@@ -33,6 +33,12 @@ def compare_networks(reference: Network, candidate: Network, tolerance: Toleranc
     }
     result = summarize(outcomes, find_causes(outcomes, warmup))
 
+    if result.verdict is Verdict.DIFFERENT:
+        requests.pairs = [
+            (_with_inputs(theirs, reference, ours), _with_inputs(ours, candidate, theirs))
+            for theirs, ours in requests.pairs
+        ]
+
     problems = reference.problems + candidate.problems
     gaps = list(_gaps(candidate.id, requests))
     if rewritten:
@@ -50,6 +56,11 @@ def compare_networks(reference: Network, candidate: Network, tolerance: Toleranc
         requests=tuple(requests.pairs),
         lacks_data=lacks_data,
     )
+
+
+def _with_inputs(request: Request, network: Network, other: Request) -> Request:
+    """Bare outputs, such as a framework's golden ones, take the other side's inputs, so that replay can judge them."""
+    return request if request.inputs or network.graph else replace(request, inputs=other.inputs)
 
 
 def summarize(outcomes: Sequence[Outcome], findings: Iterable[Finding]) -> NetworkResult:

@@ -8,7 +8,7 @@ import numpy as np
 from nndump.analysis.compare_tensors import in_threads
 from nndump.analysis.pairing import CHOICES, best_pairs
 from nndump.analysis.tensors.borrowing import borrow
-from nndump.analysis.tensors.fingerprint import distances, read_fingerprint
+from nndump.analysis.tensors.fingerprint import alike, distances, read_fingerprint
 from nndump.core import FloatArray, NndumpError, Request, StoredTensor
 
 _SAME_VALUES = 0.03  # The distance between fingerprints that quantizing a tensor may cause.
@@ -134,10 +134,14 @@ def _borrowing(request: Request, other: Request) -> Request:
 
 def _renumbered(request: Request, other: Request) -> Request:
     """The support library skips outputs that a backend imports, and numbers the rest from 0: match those by shape."""
-    if request.number is not None or len(request.outputs) >= len(other.outputs):
+    skipped = len(other.outputs) - len(request.outputs)
+    if request.number is not None or skipped <= 0:
         return request
-    placed = {}
-    for index, stored in request.outputs.items():
-        places = [at for at, theirs in other.outputs.items() if at >= index and theirs.info.shape == stored.info.shape]
-        placed[min((at for at in places if at not in placed), default=index)] = stored
+    places = best_pairs(
+        ((alike(read_fingerprint(borrow(stored, theirs.info)), read_fingerprint(theirs)), -at), index, at)
+        for index, stored in request.outputs.items()
+        for at, theirs in other.outputs.items()
+        if index <= at <= index + skipped and theirs.info.shape == stored.info.shape
+    )
+    placed = {places.get(index, index): stored for index, stored in request.outputs.items()}
     return replace(request, outputs=placed) if len(placed) == len(request.outputs) else request

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
+from nndump.analysis.repeats import said_once
 from nndump.core import FloatArray, Graph, Layer, Network, Request, StoredTensor
 
 
@@ -191,4 +192,9 @@ class Comparison:
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(self.notes + tuple(text for network in self.networks for text in network.warnings)))
+        sides = [side for network in self.networks for side in (network.reference, network.candidate) if side]
+        return said_once(
+            [*self.notes, *(text for network in self.networks for text in network.warnings)],
+            [problem for side in sides for problem in side.problems],
+            [finding.evidence for finding in self.findings],
+        )

@@ -101,15 +101,16 @@ def _renumber(
 
 
 def _legacy_losses(network: int, dumps: Sequence[RequestDumps]) -> list[Problem]:
-    names = {
-        f"{role}{index}"
+    lossy = {
+        dump.path: f"{role}{index}"
         for request in dumps
         for role in ROLES
         for index, dump in request.files[role].items()
         if dump.lossy
     }
     cause = "lack values, as drivers before 21.05 write only the start of a batched or 5-D tensor"
-    return [Problem(f"network {network}: the dumps of {some(sorted(names))} {cause}.")] if names else []
+    message = f"network {network}: the dumps of {some(sorted(set(lossy.values())))} {cause}."
+    return [Problem(message, other_paths=tuple(lossy))] if lossy else []
 
 
 def _gaps(network: int, requests: Sequence[Request], declared: dict[str, int]) -> list[Problem]:

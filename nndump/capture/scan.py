@@ -115,6 +115,9 @@ def _remarks(capture: Capture, listing: Listing) -> list[Problem]:
     if stray := [path.name for path in listing.others]:
         message = f"{listing.path}: ignoring {count(len(stray), 'other file')}: {some(stray)}."
         remarks.append(Problem(message, listing.path, blocking=False))
+    if {request.warmup for network in capture.networks for request in network.requests} == {True}:
+        message = f"{listing.path}: holds only the driver's warm-up on zeros; no request of the app reached the driver."
+        remarks.append(Problem(message, listing.path))
     if not capture.networks and not capture.loose:
         remarks.append(Problem(f"{listing.path}: holds no dumps, tensor files or layer values.", listing.path))
     return remarks

@@ -15,6 +15,7 @@ class Problem:
     message: str  # One line that names the file and the cause.
     path: Path | None = None
     blocking: bool = True  # Data is missing or cannot be trusted, so no verdict can be a pass.
+    other_paths: tuple[Path, ...] = ()  # Files that it speaks for without naming them.
 
 
 @dataclass(frozen=True, eq=False)

@@ -55,7 +55,7 @@ def _body(result: NetworkResult, verbose: bool) -> Iterator[RenderableType]:
         yield text(f"{count(hidden, 'more finding')}; --verbose lists all.", "dim")
     if not findings:
         yield text(reassurance(result))
-    if result.rule and result.verdict is not Verdict.SAME:
+    if result.rule and result.verdict in (Verdict.NOISE, Verdict.DIFFERENT):
         yield text(f"Decided by {result.rule}.{_what_would_pass(result)}", "dim")
     for section in (tensor_table, layer_table):
         if lines := list(section(result, verbose=verbose)):
@@ -65,7 +65,9 @@ def _body(result: NetworkResult, verbose: bool) -> Iterator[RenderableType]:
 def _what_would_pass(result: NetworkResult) -> str:
     failing = [row.metrics for row in result.tensors if row.verdict is Verdict.DIFFERENT]
     needed = [metrics.passing_atol for metrics in failing if metrics and metrics.mismatches and metrics.passing_atol]
-    if not needed or len(needed) < len(failing) or "replay" in result.rule or "bias" in result.rule:
+    if not needed or len(needed) < len(failing) or result.lacks_data:
+        return ""
+    if "replay" in result.rule or "bias" in result.rule:
         return ""
     if any(row.note or row.name.startswith("Input") for row in result.tensors if row.verdict is Verdict.DIFFERENT):
         return ""

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import RenderableType
 
-from nndump.analysis.results import LayerResult, Metrics, NetworkResult, TensorResult, Verdict
-from nndump.core.wording import bracketed, count, shortened
+from nndump.analysis.results import LayerResult, NetworkResult, TensorResult, Verdict
+from nndump.core.wording import bracketed, count, shortened, some
 from nndump.report.comparison_words import figure, layer_name, request_words
 from nndump.report.terminal import filled_table, text
 
@@ -63,27 +63,39 @@ def _tensor_cells(row: TensorResult) -> list[object]:
     ]
 
 
-def _footnotes(rows: Sequence[TensorResult], result: NetworkResult) -> Iterator[str]:
-    """What has no column, once for all the rows that share it."""
+def _footnotes(shown: Sequence[TensorResult], result: NetworkResult) -> Iterator[str]:
+    """What has no column and is not said elsewhere, once for all the rows that share it."""
+    names = {row.name for row in shown}
     notes: dict[tuple[str, str], list[TensorResult]] = {}
-    for row in rows:
-        for note in filter(None, [row.note, *(_oddities(row.metrics) if row.metrics else ())]):
+    for row in result.tensors:
+        for note in _notes(row) if row.name in names else ():
             notes.setdefault((row.name, note), []).append(row)
+    said = [*result.warnings, *(finding.evidence for finding in result.findings)]
+    lines: dict[tuple[str, str], list[str]] = {}
     for (name, note), sharing in notes.items():
-        which = request_words((row.request for row in sharing), result)
-        if not any(note in finding.evidence for finding in result.findings):
-            yield f"{name}{f', {which}' if which else ''}: {note}."
+        if any(row is other for row in sharing for other in shown) and not any(note in words for words in said):
+            lines.setdefault((request_words((row.request for row in sharing), result), note), []).append(name)
+    for (which, note), alike in lines.items():
+        yield f"{some(alike)}{f', {which}' if which else ''}: {note}."
 
 
-def _oddities(metrics: Metrics) -> Iterator[str]:
-    for side, nan, inf in (
-        ("reference", metrics.reference_nan, metrics.reference_inf),
-        ("candidate", metrics.candidate_nan, metrics.candidate_inf),
-    ):
-        if kinds := [f"{number:,} {kind}" for number, kind in ((nan, "NaN"), (inf, "infinite")) if number]:
-            yield f"in the {side}, {' and '.join(kinds)}"
+def _notes(row: TensorResult) -> Iterator[str]:
+    if row.note:
+        yield row.note
+    if not (metrics := row.metrics):
+        return
+    if metrics.missing and not row.note:
+        yield f"{metrics.missing:,} of {metrics.missing + metrics.compared:,} values are missing"
+    theirs = _non_finite(metrics.reference_nan, metrics.reference_inf)
+    ours = _non_finite(metrics.candidate_nan, metrics.candidate_inf)
+    sides = {"on both sides": ours} if ours == theirs else {"in the reference": theirs, "in the candidate": ours}
+    yield from (f"{side}, {words}" for side, words in sides.items() if words)
     if metrics.top_1_agrees is False:
         yield "the top class differs"
+
+
+def _non_finite(nan: int, inf: int) -> str:
+    return " and ".join(f"{number:,} {kind}" for number, kind in ((nan, "NaN"), (inf, "infinite")) if number)
 
 
 def layer_table(result: NetworkResult, *, verbose: bool) -> Iterator[RenderableType]:

@@ -55,13 +55,16 @@ def _traits(layer: Layer | None) -> str:
     return f" ({listed})" if listed else ""
 
 
+def blamed(finding: Finding) -> LayerRef | None:
+    """The layer to name. Outputs in another order are the fault of no one of them."""
+    return None if finding.cause is Cause.OUTPUT_ORDER else finding.layer
+
+
 def statement(finding: Finding) -> str:
     """Where, and what."""
     evidence = finding.evidence.rstrip(".")
-    if finding.layer:
-        sentence = (
-            f"{layer_name(finding.layer)}{_traits(finding.layer.candidate or finding.layer.reference)}: {evidence}"
-        )
+    if layer := blamed(finding):
+        sentence = f"{layer_name(layer)}{_traits(layer.candidate or layer.reference)}: {evidence}"
     else:
         sentence = f"the inputs already differ: {evidence}" if finding.cause is Cause.INPUT else evidence
     return f"{sentence[:1].upper()}{sentence[1:]}."
@@ -69,12 +72,7 @@ def statement(finding: Finding) -> str:
 
 def details(finding: Finding, result: NetworkResult, *, verbose: bool) -> Iterator[str]:
     """The proof and the reach of a finding, a sentence at a time."""
-    before, after = finding.error_before, finding.error_after
-    if before is not None and math.isfinite(before) and finding.cause is not Cause.NON_FINITE:
-        if after is None:
-            yield f"The largest error is {_amount(before, finding.unit)}."
-        elif after < before:
-            yield f"With that undone, the error falls from {_amount(before, finding.unit)} to {figure(after)}."
+    yield from _proof(finding, result)
     if finding.inherited:
         heirs = f"{finding.inherited:,} layers after it only inherit"
         yield f"The {heirs if finding.inherited > 1 else 'layer after it only inherits'} the error."
@@ -87,10 +85,29 @@ def details(finding: Finding, result: NetworkResult, *, verbose: bool) -> Iterat
         yield f"- and {len(finding.candidates) - len(shown):,} more, which --verbose lists."
 
 
+def _proof(finding: Finding, result: NetworkResult) -> Iterator[str]:
+    """Faults that spoil one output are measured and undone together, so the last of them speaks for all."""
+    before, after = finding.error_before, finding.error_after
+    if before is None or not math.isfinite(before) or finding.cause is Cause.NON_FINITE:
+        return
+    if after is None:
+        yield f"The largest error is {_amount(before, finding.unit)}."
+        return
+    joint = [one for one in result.findings if one.layer and (one.error_before, one.error_after) == (before, after)]
+    joint = joint if finding.layer and joint else [finding]
+    if after < before and finding.layer == joint[-1].layer:
+        undone = {1: "that", 2: "both"}.get(len(joint), f"all {len(joint):,}")
+        yield f"With {undone} undone, the error falls from {_amount(before, finding.unit)} to {figure(after)}."
+
+
 def reassurance(result: NetworkResult) -> str:
     """What to say when there is no finding."""
     verdicts = Counter(tensor.verdict for tensor in result.tensors)
     compared = verdicts[Verdict.SAME] + verdicts[Verdict.NOISE]
+    if not result.verdict.exit_code and (spoiled := _not_finite(result)):
+        if result.reference:
+            return f"The two sides agree, but both have NaN or infinity in {spoiled}."
+        return f"The outputs follow from the network, but there is NaN or infinity in {spoiled}."
     if result.verdict is Verdict.SAME:
         what = {1: "The values are", 2: "Both tensors are"}.get(compared, f"All {compared:,} tensors are")
         return f"{what} equal, to the digits that the files keep."
@@ -105,6 +122,13 @@ def reassurance(result: NetworkResult) -> str:
     if gaps := verdicts[Verdict.INCOMPLETE]:
         return f"{found}; {gaps:,} of {count(len(result.tensors), 'tensor')} {'lacks' if gaps == 1 else 'lack'} data."
     return f"{found}; the warnings say what is missing."
+
+
+def _not_finite(result: NetworkResult) -> str:
+    """The outputs of a network that hold NaN or infinity."""
+    rows = [row for row in result.tensors if result.candidate and row.name.startswith("Output")]
+    spoiled = (row.name for row in rows if row.metrics and row.metrics.candidate_nan + row.metrics.candidate_inf)
+    return some(dict.fromkeys(spoiled))
 
 
 def figure(value: float | None) -> str:

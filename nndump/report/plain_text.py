@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from nndump.analysis.results import Cause, Comparison, NetworkResult, TensorResult, Verdict
 from nndump.core.wording import count
-from nndump.report.comparison_words import details, figure, layer_name, reassurance, statement, subject
+from nndump.report.comparison_words import blamed, details, figure, layer_name, reassurance, statement, subject
 from nndump.report.terminal import printable
 
 
@@ -13,8 +13,12 @@ def headline(comparison: Comparison) -> str:
     findings, verdict = comparison.findings, comparison.verdict
     if any(finding.cause is Cause.INPUT for finding in findings):
         return "The inputs already differ."
-    if blamed := list(dict.fromkeys((each.network, layer_name(each.layer)) for each in findings if each.layer)):
-        return f"The error starts at {blamed[0][1] if len(blamed) == 1 else count(len(blamed), 'layer')}."
+    if findings and all(finding.cause is Cause.OUTPUT_ORDER for finding in findings):
+        return "The outputs are in another order."
+    if findings and all(finding.cause is Cause.STALE for finding in findings):
+        return "The output is that of an earlier request."
+    if origins := list(dict.fromkeys((one.network, layer_name(ref)) for one in findings if (ref := blamed(one)))):
+        return f"The error starts at {origins[0][1] if len(origins) == 1 else count(len(origins), 'layer')}."
     wrong = sum(tensor.verdict is Verdict.DIFFERENT for tensor in comparison.tensors)
     if wrong == len(comparison.tensors) == 1:
         return "The values differ by more than noise."

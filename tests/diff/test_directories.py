@@ -182,3 +182,23 @@ def test_warm_ups_of_two_types_are_not_compared(tmp_path):
         write(side, {0: ([zeros[0]], [zeros[1]])})
     result = nndump.diff(*sides, atol=0.01)
     assert (result.verdict, numbers(result)) == ("noise", [(1, 1), (2, 2), (3, 3)])
+
+
+def test_warm_ups_alone_are_no_pass(diff):
+    result = diff({0: request(0)}, {0: request(0)})
+    assert result.verdict == "incomplete"
+    assert "only the driver's warm-up" in result.warnings[0]
+
+
+def test_the_support_library_s_renumbered_output_is_placed_by_its_values(diff):
+    inputs, outputs = [values(0)], [values(1), values(2)]
+    result = diff({1: (inputs, outputs)}, {None: (inputs, outputs[1:])})
+    assert [(row.name, row.verdict) for row in result.tensors[1:]] == [("Output0", "incomplete"), ("Output1", "same")]
+
+
+def test_golden_outputs_with_no_inputs_are_judged_by_replay(tmp_path):
+    (golden := tmp_path / "golden").mkdir()
+    np.save(golden / "scores.npy", nndump.load(SAMPLES / "int8/0_2.dump_Output0.dump"))
+    ignore = shutil.ignore_patterns("0_[13].*", "*.log")
+    (finding,) = nndump.diff(golden, shutil.copytree(SAMPLES / "bad_kernel", tmp_path / "b", ignore=ignore)).findings
+    assert (finding.cause, finding.layer.candidate_guid) == ("weight_layout", 38)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from nndump.analysis.results import Cause, Comparison, Finding, Verdict
 from nndump.analysis.timing_results import Timing
-from nndump.report.comparison_words import details, layer_name, statement
+from nndump.report.comparison_words import blamed, details, layer_name, statement
 from nndump.report.html.network_bench import NetworkBench, by_severity
 from nndump.report.html.parts import Cell, Claim, Listing, Page, Section, Target, filled
 from nndump.report.html.timing_parts import add_times, timing_section
@@ -40,9 +40,8 @@ def comparison_page(
         keys = add_times(each.items, timing, each.network.graph)
         sections.append(timing_section(timing, f"profile-{index}", title, index, keys))
     verdicts = [network.verdict for network in comparison.networks]
-    rules = dict.fromkeys(
-        network.rule for network in comparison.networks if network.rule and network.verdict is not Verdict.SAME
-    )
+    decided = [network for network in comparison.networks if network.verdict in (Verdict.NOISE, Verdict.DIFFERENT)]
+    rules = dict.fromkeys(network.rule for network in decided if network.rule)
     return Page(
         comparison.command,
         filled(("reference", comparison.reference), ("candidate", comparison.candidate)),
@@ -71,9 +70,9 @@ def _without_values(finding: Finding) -> Finding:
 
 def _claim(finding: Finding, network: NetworkBench, several: bool) -> Claim:
     words, link = statement(finding), None
-    if finding.layer:
-        split = len(layer_name(finding.layer))
-        link, words = Cell(words[:split], Target(network.index, network.item(finding.layer)["key"])), words[split:]
+    if layer := blamed(finding):
+        split = len(layer_name(layer))
+        link, words = Cell(words[:split], Target(network.index, network.item(layer)["key"])), words[split:]
     proof = details(replace(finding, candidates=()), network.network, verbose=False)
     return Claim(
         link,
