@@ -20,7 +20,7 @@ def parse_arguments() -> argparse.Namespace:
         prog="python -m benchmarks.diagnosis", description=sys.modules[__package__].__doc__
     )
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--faults", type=int, default=60, help="small faulty cases of each of the three kinds (60)")
+    parser.add_argument("--faults", type=int, default=66, help="small faulty cases of each of the three kinds (66)")
     parser.add_argument("--healthy", type=int, default=200, help="small healthy cases (200)")
     parser.add_argument("--large", type=int, default=3, help="MobileNet-sized cases of each kind, and healthy (3)")
     parser.add_argument("--only", action="append", metavar="PATTERN", help="only these cases, such as 'stock-small-*'")

@@ -20,7 +20,7 @@ _VALID = 1
 class Fault:
     inject: Callable[[Operator, Random], Operators]
     causes: tuple[str, ...]  # Those that count as right.
-    listed: bool = True  # One of the mistakes seen in real drivers, which the search is meant to know.
+    listed: bool = True  # Among the mistakes that the search tries.
     can_be_visible: bool = True
     declare: Callable[[Graph, Layer], Graph] | None = None  # Its form in an .armnn, where TFLite has none.
 
@@ -189,6 +189,23 @@ def softmax_beta(op: Operator, random: Random) -> Operators:
     return [replace(op, options={"beta": float(np.log(2))})] if op.name == "SOFTMAX" else None
 
 
+def kernel_tap_skipped(op: Operator, random: Random) -> Operators:
+    if (kernel := _kernel(op)) is None:
+        return None
+    weights = kernel.copy()
+    weights[:, -1, -1] = op.inputs[1].zero_point
+    return [_with(op, 1, data=weights)]
+
+
+def filters_exchanged(op: Operator, random: Random) -> Operators:
+    if op.name not in ("CONV_2D", "FULLY_CONNECTED") or len(op.inputs[1].data) < 2:
+        return None
+    weights = op.inputs[1].data.copy()
+    pair = random.choice(len(weights), 2, replace=False)
+    weights[pair] = weights[pair[::-1]]
+    return [_with(op, 1, data=weights)]
+
+
 _SCALES = ("quantization", "channel_gain")
 _BIAS = ("weights", "channel_offset")
 FAULTS = (
@@ -204,12 +221,14 @@ FAULTS = (
     Fault(operands_swapped, ("wiring", "negated", "channel_order")),
     Fault(resize_flag_ignored, ("parameters",)),
     Fault(half_overflow, ("non_finite",), can_be_visible=False),
+    Fault(kernel_flipped, ("weight_layout",)),
+    Fault(last_input_channel_skipped, ("weights",)),
+    Fault(multiplier_doubled, ("quantization", "gain")),
+    Fault(dilation_ignored, ("parameters",)),
+    Fault(padding_averaged, ("parameters",), declare=_declare_averaged),
+    Fault(max_as_average, ("parameters",)),
+    Fault(softmax_beta, ("parameters",)),
     Fault(one_bias_off, _BIAS, listed=False),
-    Fault(kernel_flipped, ("weight_layout",), listed=False),
-    Fault(last_input_channel_skipped, ("weights",), listed=False),
-    Fault(multiplier_doubled, ("quantization", "gain"), listed=False),
-    Fault(dilation_ignored, ("parameters",), listed=False),
-    Fault(padding_averaged, ("parameters",), listed=False, declare=_declare_averaged),
-    Fault(max_as_average, ("parameters",), listed=False),
-    Fault(softmax_beta, ("parameters",), listed=False),
+    Fault(kernel_tap_skipped, ("weights",), listed=False),
+    Fault(filters_exchanged, ("weights", "weight_layout", "channel_order"), listed=False),
 )

@@ -7,6 +7,8 @@ from nndump.analysis.results import Cause
 from nndump.core import FloatArray, Layer
 from nndump.replay.executor import Kernel, correct
 
+WINDOWED = {"Convolution2d", "DepthwiseConvolution2d", "TransposeConvolution2d", "Pooling2d"}
+
 
 @dataclass(frozen=True, eq=False)
 class Mistake:
@@ -22,6 +24,14 @@ class Mistake:
 
 def with_params(layer: Layer, **params: object) -> Layer:
     return replace(layer, params={**layer.params, **params})
+
+
+def on_inputs(change: Callable[[list[FloatArray]], list[FloatArray]]) -> Kernel:
+    return lambda layer, inputs: correct(layer, change(inputs))
+
+
+def on_outputs(change: Callable[[FloatArray], FloatArray]) -> Kernel:
+    return lambda layer, inputs: tuple(change(values) for values in correct(layer, inputs))
 
 
 def kernel_with(mistakes: Sequence[Mistake]) -> Kernel:

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from nndump.analysis.diagnosis import kernel_mistakes, weight_mistakes
+from nndump.analysis.diagnosis import arithmetic_mistakes, parameter_mistakes, weight_mistakes
 from nndump.analysis.diagnosis.mistake import Mistake
 from nndump.analysis.diagnosis.trial import Trial
 from nndump.core import FloatArray, Port, Progress
 from nndump.replay.jitter import rms
 
-MISTAKES = (*weight_mistakes.MISTAKES, *kernel_mistakes.MISTAKES)
+MISTAKES = (*weight_mistakes.MISTAKES, *parameter_mistakes.MISTAKES, *arithmetic_mistakes.MISTAKES)
 
 _SHORTLIST = 12  # Screened on one request, this many go on to the others.
 _FITTED = 4  # And this many have their number fitted.

@@ -108,4 +108,25 @@ def dropped_bias(layer: Layer, graph: Graph) -> Iterator[Mistake]:
         yield Mistake(Cause.WEIGHTS, "the bias is dropped", replace(layer, weights=rest))
 
 
-MISTAKES = (dropped_bias, turned_kernel, wrong_scales, mislaid_weights, wrong_weight_zero_point, wrong_weight_sign)
+def skipped_tail(layer: Layer, graph: Graph) -> Iterator[Mistake]:
+    """A vector loop that forgets the input channels after its last whole block, or stops one short."""
+    if "weights" not in layer.weights or layer.type == "DepthwiseConvolution2d":
+        return
+    weights, quantization = layer.weights["weights"], _weight_quantization(layer)
+    channels = weights.shape[-1]
+    for left in sorted({1, channels % 4, channels % 8, channels % 16} - {0, channels}):
+        data = weights.data.copy()
+        data[..., -left:] = quantization.zero_point if quantization else 0
+        evidence = f"the sum leaves out the last {left} of {channels} input channels"
+        yield Mistake(Cause.WEIGHTS, evidence, _stored_as(layer, data), rare=True)
+
+
+MISTAKES = (
+    dropped_bias,
+    turned_kernel,
+    wrong_scales,
+    mislaid_weights,
+    wrong_weight_zero_point,
+    wrong_weight_sign,
+    skipped_tail,
+)
