@@ -9,6 +9,7 @@ from nndump.api.export_names import named_tensors, safe_name
 from nndump.api.rerunning import prepare_rerun
 from nndump.api.tensor_exporter import Exporter
 from nndump.api.tensor_sets import TensorSet
+from nndump.capture.names import parse_name
 from nndump.capture.scan import scan
 from nndump.core import Capture, NndumpError, Progress, StoredTensor, Tensor, TensorInfo, no_progress
 from nndump.core.wording import count
@@ -38,7 +39,8 @@ def convert(
     target = Path(destination)
     named_as_folder = target.is_dir() or os.fspath(destination).endswith(("/", os.sep)) or not (to or target.suffix)
     name = (to or DEFAULT_FORMAT) if named_as_folder else to
-    exporter = Exporter(find_converter(Tensor, target, name), dequantize, force, progress, info)
+    sources = [Path(each) for each in (source, model, layers) if each]
+    exporter = Exporter(find_converter(Tensor, target, name), sources, dequantize, force, progress, info)
     capture = scan(Path(source), Path(layers) if layers else None, Path(model) if model else None, info)
     tensors = named_tensors(capture)
     _note_problems(capture, tensors, exporter)
@@ -67,7 +69,8 @@ def _note_problems(capture: Capture, tensors: dict[str, StoredTensor], exporter:
         raise NndumpError(blocking[0] if blocking else f"{capture.path}: holds no tensors.")
     kept = {stored.path for stored in tensors.values()}
     for problem in problems:
-        if not (problem.path and is_tensor_file(problem.path)):
+        # Beside a driver's dumps, an unreadable file under another name is a stray one.
+        if not (problem.path and is_tensor_file(problem.path) and (problem.blocking or parse_name(problem.path))):
             exporter.warnings.append(problem.message)
         elif problem.path not in kept:
             exporter.errors.append(problem.message)

@@ -1,13 +1,14 @@
 """Writing the result of `diff`, `check` or `profile` to a file."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 
 from nndump.analysis.results import Comparison
 from nndump.analysis.timing_results import Timing
 from nndump.api.converters import find_converter
+from nndump.api.destinations import refuse_inputs
 from nndump.api.profiling import profile_network
 from nndump.core import NndumpError
 from nndump.formats.files import atomic_write, refuse_overwrite
@@ -31,6 +32,7 @@ def export(
     path = Path(path)
     if not isinstance(result, Comparison | Timing):
         raise NndumpError(f"export takes a result of diff, check or profile, not {type(result).__name__}.")
+    refuse_inputs([path], [result.profile.path] if isinstance(result, Timing) else [result.reference, result.candidate])
     if table is not None:
         return list(find_converter(Table, path, to).write(result_table(result, table), path, force))
     if not _is_page(path, to):
@@ -67,10 +69,13 @@ def network_timings(comparison: Comparison) -> tuple[dict[int, Timing], list[str
     return timings, warnings
 
 
-def check_destinations(result_type: type, files: Iterable[tuple[str, Path]], force: bool) -> None:
+def check_destinations(
+    result_type: type, files: Iterable[tuple[str, Path]], sources: Sequence[Path], force: bool
+) -> None:
     """Raise unless each (format, path) can be written once there is a result of this type."""
     taken = set()
     for name, path in files:
+        refuse_inputs([path], sources)
         refuse_overwrite(path, force)
         if os.path.realpath(path) in taken:
             raise NndumpError(f"{path}: is named for two exports; give each its own file.")

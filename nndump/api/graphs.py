@@ -8,6 +8,7 @@ from nndump.analysis.results import NetworkResult
 from nndump.analysis.timing import analyse
 from nndump.analysis.timing_results import Timing
 from nndump.api.checking import check
+from nndump.api.destinations import refuse_inputs
 from nndump.api.diffing import diff
 from nndump.api.profiling import profile_network
 from nndump.capture.scan import scan
@@ -56,10 +57,10 @@ def graph(
         raise NndumpError(f"{target}: the suffix names no format; use .{', .'.join(FORMATS)}.")
     if color not in ("backend", "error", "time") or (profile and color != "time"):
         raise NndumpError("the colour is backend, error or time, and with a profile it is time.")
-    refuse_overwrite(target, force)
     path = None if isinstance(source, Graph) else Path(source)
+    refuse_inputs([target], [path, against, profile])
+    refuse_overwrite(target, force)
     model, found = (source, None) if isinstance(source, Graph) else _load(Path(source), network)
-    _refuse_source(target, [path, found.dot_path if found else None])
     centre = None if around is None else find_layer(model, around).id
     notes = [problem.message for problem in found.problems] if found else []
     marking = backend_marks(model)
@@ -98,11 +99,6 @@ def _load(path: Path, wanted: int | None) -> tuple[Graph, Network | None]:
     files = (problem for problem in problems if problem.path and problem.path.suffix.lower() in MODEL_SUFFIXES)
     reason = next((f" {problem.message}" for problem in files), "")
     raise NndumpError(f"{path}: has no network that can be drawn; name an .armnn, .dot or .tflite file.{reason}")
-
-
-def _refuse_source(target: Path, sources: list[Path | None]) -> None:
-    if target.exists() and any(source and target.samefile(source) for source in sources):
-        raise NndumpError(f"{target}: is the graph being drawn; write to another file.")
 
 
 def _compared(

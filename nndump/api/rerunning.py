@@ -46,8 +46,7 @@ def prepare_rerun(capture: Capture, folder: Path, exporter: Exporter) -> Convers
     if exporter.dequantize:
         raise NndumpError("ExecuteNetwork takes stored values; leave out --dequantize.")
     reruns = list(_reruns(capture, exporter.errors))
-    for rerun in reruns:
-        exporter.check_target(folder / rerun.model_name, {rerun.model.resolve()})
+    exporter.check_targets([folder / rerun.model_name for rerun in reruns])
     inputs = [rerun.inputs(request) for rerun in reruns for request in rerun.requests]
     exporter.write_each({folder / name: stored for files in inputs for name, stored in files.items()})
 

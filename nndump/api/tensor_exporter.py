@@ -1,12 +1,13 @@
 """Streams many tensors through a converter."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from nndump.api.converters import Converter
+from nndump.api.destinations import refuse_inputs
 from nndump.api.tensor_sets import TensorSet
 from nndump.api.tensors import notes_on
 from nndump.capture.problems import reported
@@ -28,6 +29,7 @@ class Exporter:
     """Streams tensors into files. One that cannot be read or expressed is noted, and the rest go on."""
 
     converter: Converter
+    sources: Sequence[Path]
     dequantize: bool
     force: bool
     progress: Progress
@@ -39,15 +41,14 @@ class Exporter:
     _unscaled: list[StoredTensor] = field(default_factory=list)
 
     def write_each(self, targets: Mapping[Path, StoredTensor]) -> None:
-        sources = {stored.path.resolve() for stored in targets.values() if stored.path}
+        self.check_targets(targets)
         for target in targets:
-            self.check_target(target, sources)
             refuse_overwrite(mask_path(target), self.force)
         for paths in self._run([(stored, partial(self._write, path, stored)) for path, stored in targets.items()]):
             self.written += paths
 
     def write_together(self, target: Path, tensors: Mapping[str, StoredTensor]) -> None:
-        self.check_target(target, {stored.path.resolve() for stored in tensors.values() if stored.path})
+        self.check_targets([target])
 
         def readable() -> Iterator[tuple[str, Tensor]]:
             loaded = self._run([(stored, partial(self._read, stored)) for stored in tensors.values()])
@@ -61,10 +62,10 @@ class Exporter:
 
         self.written += self.converter.write(TensorSet(readable()), target, self.force)
 
-    def check_target(self, target: Path, sources: set[Path]) -> None:
-        if target.resolve() in sources:
-            raise NndumpError(f"{target}: is being converted, so it cannot be overwritten; name another destination.")
-        refuse_overwrite(target, self.force)
+    def check_targets(self, targets: Collection[Path]) -> None:
+        refuse_inputs(targets, self.sources)
+        for target in targets:
+            refuse_overwrite(target, self.force)
 
     def result(self, commands: tuple[str, ...] = ()) -> Conversion:
         if self.errors and not self.written:

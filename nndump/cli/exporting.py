@@ -12,6 +12,13 @@ from nndump.cli.output import force_option
 
 COMPARISON_TABLES = ("tensors", "findings", "layers")
 PROFILE_TABLES = ("layers", "types", "backends", "kernels", "counters", "changes")
+_FORMAT_OPTIONS = {
+    "html": "html",
+    "csv": "csv",
+    "junit": "junit",
+    "model_explorer": "model-explorer",
+    "trace": "chrome-trace",
+}
 
 Command = Callable[..., Any]
 
@@ -21,6 +28,7 @@ class Exports:
     """The files that the user asked for."""
 
     files: tuple[tuple[str, Path], ...]  # (format, path)
+    sources: tuple[Path, ...]  # All that the command reads.
     table: str | None
     values: bool
     force: bool
@@ -30,7 +38,7 @@ class Exports:
         if self.files:
             from nndump.api.exporting import check_destinations
 
-            check_destinations(result_type, self.files, self.force)
+            check_destinations(result_type, self.files, self.sources, self.force)
 
     def write(self, result: Any) -> None:
         """Write every file, and name each on stderr."""
@@ -81,9 +89,10 @@ def export_options(tables: tuple[str, ...] = COMPARISON_TABLES, *, junit: bool =
 
 
 def _take_exports(given: dict[str, Any]) -> Exports:
-    named = [(name, given.pop(name.replace("-", "_"), None)) for name in ("html", "csv", "junit", "model-explorer")]
+    named = [(name, given.pop(option, None)) for option, name in _FORMAT_OPTIONS.items()]
     files = tuple((name.lower(), path) for name, path in [*named, *given.pop("others")] if path is not None)
-    exports = Exports(files, given.pop("table"), not given.pop("no_values"), given.pop("force"))
+    sources = tuple(value for value in given.values() if isinstance(value, Path))
+    exports = Exports(files, sources, given.pop("table"), not given.pop("no_values"), given.pop("force"))
     formats = {name for name, _ in files}
     if exports.table and "csv" not in formats:
         raise click.UsageError("--table chooses what --csv writes; pass --csv FILE too.")

@@ -1,7 +1,6 @@
 """`nndump profile`."""
 
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -40,7 +39,6 @@ def command(
     against: Path | None,
     fail_over: float | None,
     top: int,
-    trace: Path | None,
     exports: Exports,
     as_json: bool,
 ) -> None:
@@ -56,8 +54,6 @@ def command(
     from nndump.report.profile.document import profile_json
     from nndump.report.profile.text import profile_text
 
-    if trace:
-        exports = replace(exports, files=(*exports.files, ("chrome-trace", trace)))
     exports.check(Timing)
     timing = profile(
         src, model=model, network=network, format=format_name, clock=clock, against=against, fail_over=fail_over

@@ -47,6 +47,7 @@ def command(
     an .armnn, .tflite or .dot file. Of a logcat, the driver's model summaries are shown.
     """
     from nndump.analysis.statistics import describe
+    from nndump.api.destinations import refuse_inputs
     from nndump.api.showing import draw, read_contents, select
     from nndump.api.tensors import notes_on
     from nndump.formats.models import MODEL_SUFFIXES
@@ -70,6 +71,7 @@ def command(
     stored, tensor = chosen[0], chosen[0].load()
     statistics = describe(tensor)
     if output:
+        refuse_inputs([output], [file, model])
         draw(output, title(stored), tensor, statistics, channels_first=nchw, force=force)
     notes += [*contents.warnings, *notes_on(file, tensor, info)]
     return emit(

@@ -83,7 +83,7 @@ def test_nothing_is_written_if_one_target_exists(cli, capture, tmp_path):
 
 def test_a_source_is_never_overwritten(cli, capture):
     result = cli("convert", capture, capture, "--to", "dump", "--dequantize", "--force")
-    assert (result.exit_code, "is being converted" in result.stderr) == (2, True)
+    assert (result.exit_code, "is one of the inputs" in result.stderr) == (2, True)
 
 
 def test_many_tensors_do_not_fit_one_npy(cli, capture, tmp_path):

@@ -163,7 +163,8 @@ def test_mistakes_get_one_line_and_no_file(cli, tmp_path, arguments, message):
 
 def test_nothing_is_overwritten_by_accident(tmp_path):
     source = shutil.copy(SAMPLES / "int8/0_networkgraph.dot", tmp_path)
-    for output, force, message in ((source, False, "exists"), (source, True, "being drawn"), ("a.gif", True, "suffix")):
+    (tmp_path / "old.dot").touch()
+    for output, force, message in (("old.dot", False, "exists"), (source, True, "inputs"), ("a.gif", True, "suffix")):
         with pytest.raises(NndumpError, match=message):
             nndump.graph(source, tmp_path / output, force=force)
     assert (tmp_path / source).read_bytes() == (SAMPLES / "int8/0_networkgraph.dot").read_bytes()
