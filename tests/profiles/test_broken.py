@@ -78,7 +78,7 @@ def test_untidy_logs_read_the_same(read, name):
         assert values(read(untidy, "é x.txt")) == values(read(content))
 
 
-@pytest.mark.parametrize("content", [b"", b"hello\n", bytes(range(256)), "ADD took 1 ticks".encode("utf-16")])
+@pytest.mark.parametrize("content", [b"", b"hello\n", bytes(range(256))])
 def test_an_unknown_file_lists_the_formats(cli, tmp_path, content):
     (tmp_path / "x").write_bytes(content)
     result = cli("profile", tmp_path / "x")

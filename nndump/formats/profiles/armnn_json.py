@@ -60,7 +60,7 @@ def _event(source: Source, key: str, tokens: Iterator[re.Match[str]], depth: int
     """The members that follow an opening brace, up to the closing one or the end of the file."""
     if depth > limits.MAX_NESTING:
         raise source.error(f"events nest deeper than {limits.MAX_NESTING}, at {key:.80}; the file is damaged.")
-    event, member = Event(key), ""
+    event, member, unit = Event(key), "", ""
     raw: list[float | None] | None = None
     for token in tokens:
         kind = token.lastgroup or ""
@@ -76,19 +76,21 @@ def _event(source: Source, key: str, tokens: Iterator[re.Match[str]], depth: int
             raw = _numbers(tokens)
         elif member == "GUID" and re.fullmatch(r"[0-9]{1,20}", value):
             event.guid = int(value)
-        elif member == "unit" and kind == "text" and raw is not None:
-            if value not in PER_SECOND:
-                raise source.error(f"{key:.80} is in the unknown unit {value!r:.20}; Arm NN writes ns, us or ms.")
-            scale = PER_SECOND["us"] / PER_SECOND[value]
-            event.values = [None if number is None else round(number * scale, 6) for number in raw]
+        elif member == "unit" and kind == "text":
+            unit = value
+    if unit and raw is not None:
+        if unit not in PER_SECOND:
+            raise source.error(f"{key:.80} is in the unknown unit {unit!r:.20}; Arm NN writes ns, us or ms.")
+        scale = PER_SECOND["us"] / PER_SECOND[unit]
+        event.values = [None if number is None else round(number * scale, 6) for number in raw]
     return event
 
 
 def _numbers(tokens: Iterator[re.Match[str]]) -> list[float | None] | None:
     numbers: list[float | None] = []
     for token in tokens:
-        if token.lastgroup != "word":
+        if (number := token["word"] or token["text"]) is None:
             return numbers if token[0] == "]" else None
-        readable = re.fullmatch(DECIMAL, token[0]) and not token[0].startswith("-")
-        numbers.append(float(token[0]) if readable else None)
+        readable = re.fullmatch(DECIMAL, number) and not number.startswith("-")
+        numbers.append(float(number) if readable else None)
     return None

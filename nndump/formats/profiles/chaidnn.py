@@ -19,6 +19,7 @@ _PART = re.compile(rf"\b(unpack|custom|pack)\s+layer\s+latency\s*:\s*{_VALUE}\s*
 _TOTAL = re.compile(rf"Total\s+latency\s*:\s*{_VALUE}(?:\s*ms)?$", re.IGNORECASE)
 _THROUGHPUT = re.compile(rf"Performance(?: with batching)?\s*:\s*{_VALUE}\s*Images/second", re.IGNORECASE)
 _HEADER = re.compile(r'layer_name[\s",;]{1,9}latency', re.IGNORECASE)
+_MORE_COLUMNS = re.compile(rf'{_HEADER.pattern}[^,;\t]*[,;\t][\s",;]*\w', re.IGNORECASE)
 # Names are not quoted, and may hold commas. A spreadsheet may add quotes and empty cells, or change the separator.
 _LAST_CELL = re.compile(rf'[,;\t][ "]{{0,9}}{_VALUE}$')
 _BETWEEN_CELLS = ' \t",;'
@@ -104,6 +105,8 @@ def _queue(source: Source, warnings: list[str]) -> list[Span]:
     for line in source.lines:
         if re.search(r"[;\t][ \"]{0,9}\d{1,9},\d", line.text):
             raise source.error("has a decimal comma; use the file as CHaiDNN wrote it.", line)
+        if _MORE_COLUMNS.search(line.text):
+            raise source.error("has a column after the latency; use the file as CHaiDNN wrote it.", line)
         cell = _LAST_CELL.search(line.text.rstrip(_BETWEEN_CELLS))
         if cell and _is_whole(cell[1], line.ended):
             name = line.text[: cell.start()].strip(_BETWEEN_CELLS)

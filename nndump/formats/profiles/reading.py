@@ -5,6 +5,7 @@ from pathlib import Path
 
 from nndump.core import Graph, NndumpError, limits
 from nndump.core.profile import Profile
+from nndump.formats.files import refuse_altered_text
 from nndump.formats.profiles import (
     armnn,
     armnn_table,
@@ -51,18 +52,14 @@ def read_profile(path: Path, format_name: str | None = None, model: Graph | None
     source = Source(path, model)
     if not path.stat().st_size:
         raise source.error(f"is empty; the known profile formats are {known}.")
+    refuse_altered_text(path)
     form = (
         FORMATS[format_name.lower()]
         if format_name
         else next((f for f in FORMATS.values() if f.recognises(source)), None)
     )
     if form is None:
-        what = (
-            "is UTF-16, so save it as UTF-8"
-            if source.text.startswith("\ufffd\ufffd") and "\0" in source.text[:4]
-            else "is no profile that nndump recognises"
-        )
-        raise source.error(f"{what}; the known formats are {known}.")
+        raise source.error(f"is no profile that nndump recognises; the known formats are {known}.")
     profile = form.read(source)
     # Without a word from the reader, no runs means that the file is something else, or is cut short.
     if not profile.runs and "iterations" not in profile.details:

@@ -22,7 +22,7 @@ class Source:
 
     @cached_property
     def text(self) -> str:
-        return read_text(self.path)
+        return read_text(self.path).replace("\N{NO-BREAK SPACE}", " ")
 
     @cached_property
     def lines(self) -> list[LogLine]:

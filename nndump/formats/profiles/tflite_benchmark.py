@@ -12,6 +12,8 @@ from nndump.formats.log_lines import LogLine
 from nndump.formats.profiles.source import DECIMAL, Format, Source, cut_short
 
 _HEADER = re.compile(r"\[node type\]|node type\s*,")
+_ANY_CSV_HEADER = re.compile(r"node type.{1,30}first.{1,9}avg_ms|avg_ms.{1,9}first.{1,30}node type")
+_CSV_HEADER = re.compile(r"node type, ?(?:start, ?)?first, ?avg_ms, ?%, ?cdf%, ?mem KB, ?times called, ?name,*$")
 _GRAPH = re.compile(r"(Primary graph|Subgraph \(index: (\d{1,9})).*profile:")
 _TIMINGS = re.compile(rf"Timings \(microseconds\): count=(\d{{1,9}}) (?:.*avg=({DECIMAL}) |curr=({DECIMAL}))")
 _WALL = re.compile(rf"[Ii]nference timings in us: .*(?:Inference \(avg\)|no stats): ({DECIMAL})")
@@ -132,6 +134,12 @@ def _delegation(source: Source, runs: tuple[Run, ...]) -> dict[str, Any] | None:
 def _read(source: Source) -> Profile:
     if re.search(r"\[(?:Builtin|Delegate)\]:\d", source.text):
         raise source.error("is LiteRT's compiled-model summary, which is not supported; use benchmark_model's output.")
+    # A name may hold any separator, so a row cannot be split into other columns than the known ones.
+    for line in source.lines:
+        if line.ended and _ANY_CSV_HEADER.search(line.text) and not _CSV_HEADER.search(line.text):
+            raise source.error(
+                "its columns, separator or quotes were changed; use it as benchmark_model wrote it.", line
+            )
     warnings: list[str] = []
     runs = tuple(_runs(_tables(source.lines, warnings), warnings))
     if not runs and not _HEADER.search(source.text):
@@ -143,7 +151,7 @@ def _read(source: Source) -> Profile:
 
 
 def _is_csv(source: Source) -> bool:
-    return "[node type]" not in source.text and bool(re.search(r"node type\s*,.{1,30}avg_ms", source.text))
+    return "[node type]" not in source.text and bool(_ANY_CSV_HEADER.search(source.text))
 
 
 TEXT = Format(
