@@ -1,72 +1,72 @@
-"""Reading Arm NN's DOT against pydot, and how reading and joining grow with the layers.
-
-python benchmarks/graphs.py [FILE.dot]
-"""
+"""Times reading Arm NN's DOT against pydot, and how reading and joining grow with the layers."""
 
 import sys
 import tempfile
-import time
-import timeit
 import warnings
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pydot
 
+from benchmarks.measuring import argument_parser, best_seconds, row
+from benchmarks.residual import residual_network
+from nndump import Graph
 from nndump.capture.join import join
-from nndump.core import DataType, Graph, Layer, Port, Tensor, TensorInfo
 from nndump.formats.armnn import read_armnn, write_armnn
 from nndump.formats.dot import labels, read_dot, scanning, write_dot
 
-IMAGE = (TensorInfo((1, 8, 8, 8), DataType.FLOAT32),)
-WINDOW = {"padding": (0, 0, 0, 0), "stride": (1, 1), "dilation": (1, 1), "layout": "NHWC"}
-WEIGHTS = {"weights": Tensor(np.zeros((8, 1, 1, 8), np.float32))}
+
+def read_first_dot(path: Path) -> Graph:
+    """With the reader's caches as empty as they are for the first file."""
+    labels._described.cache_clear()
+    scanning.shape_info.cache_clear()
+    return read_dot(path)
 
 
-def residual_network(blocks: int) -> Graph:
-    layers = [Layer(0, "Input", outputs=IMAGE)]
-    for start in range(0, 3 * blocks, 3):
-        layers += [
-            Layer(start + 1, "Convolution2d", "", (Port(start),), IMAGE, WINDOW, WEIGHTS),
-            Layer(start + 2, "Activation", "", (Port(start + 1),), IMAGE, {"function": "ReLu", "a": 0.0, "b": 0.0}),
-            Layer(start + 3, "Addition", "", (Port(start), Port(start + 2)), IMAGE),
-        ]
-    return Graph([*layers, Layer(3 * blocks + 1, "Output", "", (Port(3 * blocks),))])
-
-
-def best(work: Callable[[], object], repeat: int = 7) -> float:
-    """Processor seconds, with the reader's caches as empty as they are for the first file."""
-
-    def forget() -> None:
-        labels._described.cache_clear()
-        scanning.shape_info.cache_clear()
-
-    return min(timeit.repeat(work, forget, time.process_time, number=1, repeat=repeat))
-
-
-def stages(folder: Path, blocks: int) -> dict[str, float]:
-    model, dot = folder / f"{blocks}.armnn", folder / f"{blocks}.dot"
+def write_files(folder: Path, layers: int) -> tuple[Path, Path]:
+    graph, model, dot = residual_network(layers), folder / f"{layers}.armnn", folder / f"{layers}.dot"
     with model.open("wb") as model_file, dot.open("wb") as dot_file:
-        write_armnn(model_file, residual_network(blocks))
-        write_dot(dot_file, residual_network(blocks))
-    pair = read_armnn(model), read_dot(dot)
-    work = {"read_armnn": lambda: read_armnn(model), "read_dot": lambda: read_dot(dot), "join": lambda: join(*pair)}
-    return {name: best(function) for name, function in work.items()}
+        write_armnn(model_file, graph)
+        write_dot(dot_file, graph)
+    return model, dot
 
 
-def main() -> None:
-    warnings.simplefilter("ignore")
+def against_pydot(path: Path, repeat: int) -> bool:
+    ours, plain = best_seconds([partial(read_first_dot, path), path.read_bytes], repeat)
+    with warnings.catch_warnings(action="ignore"):
+        (theirs,) = best_seconds([partial(pydot.graph_from_dot_file, str(path))], min(repeat, 2))
+    row(f"read a DOT of {len(read_dot(path))} layers", f"{ours * 1000:.1f} ms")
+    met = row("  pydot", f"{theirs * 1000:.1f} ms, {theirs / ours:.0f}x", "100x", theirs / ours >= 100)
+    row("  plain read", f"{plain * 1000:.2f} ms; nndump takes {ours / plain:.0f}x as long")
+    return met
+
+
+def tenfold(folder: Path, layers: int, repeat: int) -> bool:
+    files = [write_files(folder, count) for count in (layers, 10 * layers)]
+    stages = {
+        "reading the .armnn": [partial(read_armnn, model) for model, _ in files],
+        "reading the DOT": [partial(read_first_dot, dot) for _, dot in files],
+        "joining them": [partial(join, read_armnn(model), read_dot(dot)) for model, dot in files],
+    }
+    met = True
+    for stage, sizes in stages.items():
+        small, large = best_seconds(sizes, repeat)
+        figure = f"{small * 1000:.1f} ms to {large * 1000:.1f} ms, {large / small:.1f}x"
+        met &= row(f"{layers} to {10 * layers} layers, {stage}", figure, "12x", large / small <= 12)
+    return met
+
+
+def main() -> int:
+    parser = argument_parser("graphs", __doc__, repeat=7)
+    parser.add_argument("--layers", type=int, default=600, help="in the smaller network (600)")
+    parser.add_argument("--dot", type=Path, help="an Arm NN DOT to read, in place of a generated one")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        small, large = stages(Path(name), 200), stages(Path(name), 2000)
-        path = Path(sys.argv[1]) if sys.argv[1:] else Path(name) / "200.dot"
-        ours, theirs = best(lambda: read_dot(path)), best(lambda: pydot.graph_from_dot_file(str(path)), 2)
-    print(f"read_dot {1e3 * ours:.1f} ms, pydot {theirs:.2f} s: {theirs / ours:.0f}x (target 100x)")
-    for stage, seconds in small.items():
-        print(
-            f"{stage}: {1e3 * seconds:.1f} ms for 602 layers, {large[stage] / seconds:.1f}x that for 6,002 (target 12x)"
-        )
+        folder = Path(name)
+        met = against_pydot(arguments.dot or write_files(folder, arguments.layers)[1], arguments.repeat)
+        met &= tenfold(folder, arguments.layers, arguments.repeat)
+    return 0 if met else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,15 +1,11 @@
-"""The size of the page for a network with layer values, and how long Chromium takes to open it. Exits 1 on a miss.
+"""The size of the page for a network with layer values, and how long Chromium takes to open it.
 
-    python benchmarks/page.py [--layers N] [--keep FILE]
-
-Needs playwright, and chromium on PATH. The best of three openings counts.
+Needs playwright, and chromium on PATH.
 """
 
-import argparse
 import shutil
 import sys
 import tempfile
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,31 +13,15 @@ import numpy as np
 from playwright.sync_api import sync_playwright
 
 import nndump
-from nndump import DataType, Graph, Layer, Port, Tensor, TensorInfo
+from benchmarks.measuring import argument_parser, best_seconds, row
+from benchmarks.residual import SHAPE, residual_network
+from nndump import Graph, Tensor
 from nndump.formats.armnn import write_armnn
 
 MOST_BYTES = 5_000_000
 MOST_SECONDS = 2.0
-SHAPE = (1, 16, 16, 32)
 
 _PAINTED = "new Promise(done => requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"
-
-
-def residual_network(count: int) -> Graph:
-    generator, info = np.random.default_rng(0), (TensorInfo(SHAPE, DataType.FLOAT32),)
-    convolution = {"padding": (0, 0, 0, 0), "stride": (1, 1), "dilation": (1, 1), "layout": "NHWC"}
-    layers = [Layer(0, "Input", outputs=info, params={"binding": 0})]
-    for at in range(0, count, 3):
-        weights = {"weights": Tensor(generator.normal(0, 0.03, (SHAPE[3], 1, 1, SHAPE[3])).astype(np.float32))}
-        name = f"model/block_{at // 3}"
-        layers += [
-            Layer(at + 1, "Convolution2d", f"{name}/Conv2D", (Port(at),), info, convolution, weights),
-            Layer(
-                at + 2, "Activation", f"{name}/Tanh", (Port(at + 1),), info, {"function": "TanH", "a": 1.0, "b": 1.0}
-            ),
-            Layer(at + 3, "Addition", f"{name}/Add", (Port(at), Port(at + 2)), info),
-        ]
-    return Graph([*layers, Layer(len(layers), "Output", inputs=(Port(len(layers) - 1),), params={"binding": 0})])
 
 
 def capture(graph: Graph, directory: Path) -> Path:
@@ -51,11 +31,11 @@ def capture(graph: Graph, directory: Path) -> Path:
     return directory
 
 
-def seconds_to_open(page: Path) -> float:
+def seconds_to_open(page: Path, repeat: int) -> float:
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         times = []
-        for _ in range(3):
+        for _ in range(repeat):
             tab = browser.new_page()
             tab.goto(page.as_uri())
             times.append(tab.evaluate(_PAINTED) / 1000)
@@ -64,8 +44,8 @@ def seconds_to_open(page: Path) -> float:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--layers", type=int, default=600)
+    parser = argument_parser("page", __doc__, repeat=3)
+    parser.add_argument("--layers", type=int, default=600, help="in the network (600)")
     parser.add_argument("--keep", type=Path, help="write the page here")
     arguments = parser.parse_args()
     graph = residual_network(arguments.layers)
@@ -74,12 +54,12 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         result = nndump.diff(capture(graph, Path(scratch, "reference")), capture(faulty, Path(scratch, "candidate")))
         page = (arguments.keep or Path(scratch, "page.html")).resolve()
-        start = time.perf_counter()
-        nndump.export(result, page, force=True)
-        writing, size, opening = time.perf_counter() - start, page.stat().st_size, seconds_to_open(page)
-    print(f"{len(result.networks[0].layers)} layers with values: {size / 1e6:.2f} MB, written in {writing:.1f} s")
-    print(f"opened and painted in {opening:.2f} s")
-    return int(size >= MOST_BYTES or opening >= MOST_SECONDS)
+        (writing,) = best_seconds([lambda: nndump.export(result, page, force=True)], 1)
+        size, opening = page.stat().st_size, seconds_to_open(page, arguments.repeat)
+    work = f"the page of {len(result.networks[0].layers)} layers with values"
+    met = row(work, f"{size / 1e6:.2f} MB, written in {writing:.1f} s", f"{MOST_BYTES / 1e6:g} MB", size < MOST_BYTES)
+    met &= row("  opened and painted", f"{opening:.2f} s", f"{MOST_SECONDS:g} s", opening < MOST_SECONDS)
+    return 0 if met else 1
 
 
 if __name__ == "__main__":

@@ -1,11 +1,8 @@
-"""Times `diff` on large directories, and as requests and layers grow. Exits 1 if a target is missed.
+"""Times `diff` on large directories, and as requests and layers grow.
 
-    python benchmarks/scale.py [--gigabytes N] [--only size|requests|layers] [--scratch DIR]
-
-Needs Linux, for peak memory, and room for two directories of the given size. The best time of each counts.
+Needs Linux, for peak memory, and room for two directories of the given size.
 """
 
-import argparse
 import json
 import subprocess
 import sys
@@ -19,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import nndump
+from benchmarks.measuring import argument_parser, best_seconds, row
 from nndump import DataType, Graph, Layer, Port, Recorder, Tensor, TensorInfo
 from nndump.core import Array
 
@@ -69,11 +67,6 @@ def in_process(code: str, folder: Path, repeat: int = 1) -> Run:
     return min(runs, key=lambda run: run.seconds)
 
 
-def row(work: str, figure: str, target: str, met: bool) -> bool:
-    print(f"{work:<58}{figure:<40}{target}{'' if met else ': MISSED'}", flush=True)
-    return met
-
-
 def write_outputs(folder: Path, requests: int, spoil: Callable[[Array], Array]) -> None:
     generator = np.random.default_rng(0)
     for side in SIDES:
@@ -88,7 +81,7 @@ def with_noise(values: Array) -> Array:
     return values + np.random.default_rng(1).standard_normal(SHAPE, np.float32) / 100
 
 
-def by_size(folder: Path, gigabytes: float) -> bool:
+def by_size(folder: Path, repeat: int, gigabytes: float) -> bool:
     write_outputs(folder, 1, with_noise)
     requests = max(10, round(gigabytes * 1e9 / next((folder / SIDES[0]).iterdir()).stat().st_size))
     fewer = max(requests // 10, 5)  # Enough to keep every thread busy.
@@ -97,19 +90,14 @@ def by_size(folder: Path, gigabytes: float) -> bool:
     script = None
     for cause, spoil in (("unknown", with_noise), ("gain", lambda values: values * np.float32(1.01))):
         write_outputs(folder, requests, spoil)
-        read, ours = in_process(READ, folder, 2), in_process(DIFF, folder, 3)
+        read, ours = in_process(READ, folder, repeat), in_process(DIFF, folder, repeat)
         script = script or in_process(SCRIPT, folder)  # It takes as long whatever the values.
         assert [finding["cause"] for finding in json.loads(ours.output)["findings"]] == [cause]
         ratio, work = script.seconds / ours.seconds, f"2 x {gigabytes:g} GB, {requests} tensors a side, cause {cause}"
         figure = f"{ours.seconds:.1f} s, {ratio:.1f}x the script's {script.seconds:.1f} s"
         met &= row(work, figure, "6x", ratio >= 6)
         met &= row("  peak memory", f"{ours.megabytes:.0f} MB", "300 MB", ours.megabytes < 300)
-        row(
-            "  a plain read of the files",
-            f"{read.seconds:.2f} s; diff takes {ours.seconds / read.seconds:.1f}x",
-            "",
-            True,
-        )
+        row("  plain read", f"{read.seconds:.2f} s; diff takes {ours.seconds / read.seconds:.1f}x as long")
         if cause == "unknown":
             # Two tensors' worth is what the allocator varies by.
             figure, steady = f"{few.megabytes:.0f} MB", ours.megabytes - few.megabytes < 16
@@ -140,44 +128,38 @@ def write_chain(folder: Path, layers: int, requests: int, *, logged: bool) -> No
             recorder.dump(network, [given], [values[Port(layers)]], layers=values if logged else None)
 
 
-def diff_seconds(folder: Path) -> float:
+def diff_sides(folder: Path) -> None:
     """Without Python's start, which would flatter the ratio."""
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
-        assert nndump.diff(*(folder / side for side in SIDES)).verdict == "different"
-        times.append(time.perf_counter() - start)
-    return min(times)
+    assert nndump.diff(*(folder / side for side in SIDES)).verdict == "different"
 
 
-def tenfold(work: str, folder: Path, write: Callable[[Path, int], None], least: int) -> bool:
-    seconds = []
-    for number in (least, 10 * least):
-        write(folder / f"{work} {number}", number)
-        seconds.append(diff_seconds(folder / f"{work} {number}"))
-    ratio = seconds[1] / seconds[0]
-    figure = f"{seconds[0]:.2f} s to {seconds[1]:.2f} s, {ratio:.1f}x"
-    return row(f"{least} to {10 * least} {work}", figure, "12x", ratio <= 12)
+def tenfold(work: str, folder: Path, write: Callable[[Path, int], None], least: int, repeat: int) -> bool:
+    folders = {number: folder / f"{work} {number}" for number in (least, 10 * least)}
+    for number, path in folders.items():
+        write(path, number)
+    small, large = best_seconds([partial(diff_sides, path) for path in folders.values()], repeat)
+    figure = f"{small:.2f} s to {large:.2f} s, {large / small:.1f}x"
+    return row(f"{least} to {10 * least} {work}", figure, "12x", large / small <= 12)
 
 
-def by_requests(folder: Path) -> bool:
-    return tenfold("requests", folder, lambda path, requests: write_chain(path, 10, requests, logged=False), 50)
+def by_requests(folder: Path, repeat: int) -> bool:
+    return tenfold("requests", folder, lambda path, requests: write_chain(path, 10, requests, logged=False), 50, repeat)
 
 
-def by_layers(folder: Path) -> bool:
+def by_layers(folder: Path, repeat: int) -> bool:
     met = True
     for work, logged in (("layers, with layer values", True), ("layers, by search", False)):
-        met &= tenfold(work, folder, partial(write_chain, requests=2, logged=logged), 60)
+        met &= tenfold(work, folder, partial(write_chain, requests=2, logged=logged), 60, repeat)
     return met
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser("scale", __doc__, repeat=3)
     parser.add_argument("--gigabytes", type=float, default=1.0, help="the size of each directory")
     parser.add_argument("--only", choices=("size", "requests", "layers"))
     parser.add_argument("--scratch", type=Path, help="where to put the files")
     arguments = parser.parse_args()
-    parts: dict[str, Callable[[Path], bool]] = {
+    parts: dict[str, Callable[[Path, int], bool]] = {
         "size": partial(by_size, gigabytes=arguments.gigabytes),
         "requests": by_requests,
         "layers": by_layers,
@@ -185,7 +167,7 @@ def main() -> int:
     met = True
     for name in [arguments.only] if arguments.only else parts:
         with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder:
-            met &= parts[name](Path(folder))
+            met &= parts[name](Path(folder), arguments.repeat)
     return 0 if met else 1
 
 

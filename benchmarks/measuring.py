@@ -1,0 +1,37 @@
+"""What the speed benchmarks share: their arguments, their timing, and their rows of output."""
+
+import argparse
+import time
+from collections.abc import Callable, Sequence
+
+Work = Callable[[], object]
+
+
+def argument_parser(module: str, description: str | None, *, repeat: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=f"python -m benchmarks.{module}",
+        description=description,
+        epilog="Exits 1 if a target is missed.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--repeat", type=int, default=repeat, help=f"tries, of which the best counts ({repeat})")
+    return parser
+
+
+def best_seconds(contestants: Sequence[Work], repeat: int) -> list[float]:
+    """Each one's best time. They take turns, so that a busy moment of the machine does not fall on one alone."""
+    rounds = [[_seconds(work) for work in contestants] for _ in range(repeat)]
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
+def _seconds(work: Work) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def row(work: str, figure: str, target: str = "", met: bool = True) -> bool:
+    """Print one measurement, and pass on whether it met its target."""
+    outcome = f"target {target}{'' if met else ': MISSED'}" if target else ""
+    print(f"{work:<56}{figure:<44}{outcome}".rstrip(), flush=True)
+    return met
