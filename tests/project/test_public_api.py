@@ -1,0 +1,225 @@
+"""What a release promises. Add to these lists freely; removing or changing an entry breaks users."""
+
+import configparser
+import inspect
+import subprocess
+import sys
+from operator import attrgetter
+
+import click
+import pytest
+
+import nndump
+import nndump.nnapi
+import nndump.testing
+from nndump.cli import main
+from tests.paths import ROOT, SAMPLES
+
+NAMES = {
+    nndump: """
+        check convert diff export graph load load_graph load_model open profile rename run save
+        Capture Cause Comparison Converter DataType Finding Graph Layer Model Port Profiler Quantization Recorder
+        Tensor TensorInfo Timing Verdict FormatError NndumpError NndumpWarning
+    """,
+    nndump.nnapi: """
+        bias_info dequantize is_dynamic is_quantized memory_from_pool model_summary operand_summary
+        parse_model_summary quantize swizzle tensor_from_pool tensor_info NCHW_TO_NHWC NHWC_TO_NCHW
+        DataLocation Hal ModelSummary Operand OperandType OperationType InvalidOperand UnsupportedOperand
+    """,
+    nndump.testing: "assert_same",
+}
+
+SIGNATURES = {
+    "check": "directory, *, model=None, layers=None, budget=None, progress=...",
+    "convert": """source, destination, *, to=None, dequantize=False, model=None, layers=None, info=None, force=False,
+        progress=...""",
+    "diff": """reference, candidate, *, tolerance=None, atol=None, rtol=None, model=None, layers=None,
+        reference_layers=None, info=None, budget=None, progress=...""",
+    "export": "result, path, *, to=None, table=None, values=True, force=False",
+    "graph": """source, output, *, network=None, around=None, radius=3, color=None, against=None, profile=None,
+        timeout=60.0, force=False, progress=...""",
+    "load": "path, info=None, *, dtype=None, scale=None, zero_point=None, shape=None",
+    "load_graph": "source, *, network=None",
+    "load_model": "path",
+    "open": "path, *, layers=None, model=None, info=None",
+    "profile": "source, *, model=None, network=None, format=None, clock=None, against=None, fail_over=None",
+    "rename": "directory, *, assign=None, dry_run=False",
+    "run": "model, inputs, output, *, layers=False, profile=False, force=False, progress=...",
+    "save": "path, array, *, to=None, force=False",
+    "Converter": "suffixes, accepts, write",
+    "FormatError": "path, cause, position=None",
+    "Graph": "layers, *, structure_only=False",
+    "Graph.info": "self, port",
+    "Layer": """id, type, name='', inputs=(), outputs=(), params=<factory>, weights=<factory>, guid=None,
+        backend=None, fused=False, half=False, operator=None""",
+    "Model": "path",
+    "Model.run": "self, *inputs",
+    "Port": "layer, slot=0",
+    "Profiler": "*, max_events=100000, accelerator=None, clock=...",
+    "Profiler.count": "self, name, value=1, *, unit='events'",
+    "Profiler.run": "self, *, warmup=False",
+    "Profiler.save": "self, path, *, force=False",
+    "Profiler.span": "self, name, *, type='', backend='', guid=None, accelerated=True",
+    "Quantization": "scales, zero_point=0, axis=None",
+    "Quantization.per_tensor": "scale, zero_point=0",
+    "Recorder": "directory, *, legacy=False, support_library=False, force=False",
+    "Recorder.dump": "self, network, inputs, outputs=(), *, request=None, layers=None",
+    "Recorder.export": "self, model",
+    "Recorder.rename": "self, timestamp, network=None",
+    "Tensor": "data, info=None, *, missing=None, inferred=False, digits=None, warnings=()",
+    "Tensor.dequantize": "self",
+    "Tensor.from_real": "values, info",
+    "TensorInfo": "shape, dtype=None, quantization=None, scalar=False",
+    "nnapi.bias_info": "bias, source, weights",
+    "nnapi.dequantize": "stored, info",
+    "nnapi.is_dynamic": "info",
+    "nnapi.is_quantized": "operand, *, hal=V1_3",
+    "nnapi.memory_from_pool": "location, pools",
+    "nnapi.model_summary": "summary, *, hal=V1_3",
+    "nnapi.operand_summary": "operand, *, hal=V1_3",
+    "nnapi.parse_model_summary": "text",
+    "nnapi.quantize": "values, info",
+    "nnapi.swizzle": "tensor, mapping",
+    "nnapi.tensor_from_pool": "location, pools, info",
+    "nnapi.tensor_info": "operand, *, hal=V1_3",
+    "nnapi.DataLocation": "pool_index, offset, length",
+    "nnapi.ModelSummary.of": "inputs, operations, outputs, operand_count",
+    "nnapi.Operand": "type, dimensions=(), scale=0.0, zero_point=0, scales=(), channel_dim=None",
+    "nnapi.Operand.validate": "self, *, hal=V1_3, constant=False",
+    "testing.assert_same": "reference, candidate, **options",
+}
+
+VALUES = {
+    nndump.Verdict: "same noise incomplete different",
+    nndump.Cause: """
+        input output_order stale
+        layout channel_order gain channel_gain offset channel_offset negated clamp shift unwritten non_finite
+        weights weight_layout quantization parameters wiring missing_layer extra_layer kernel unknown
+    """,
+    nndump.DataType: """
+        Float32 Float16 BFloat16 Float64 QAsymmU8 QAsymmS8 QSymmS8 QSymmS16 Signed32 Signed64 Boolean
+    """,
+}
+
+TYPING = "--dtype --scale --zero-point --shape"
+EXPORTS = "--html --no-values --csv --table --model-explorer --export --force"
+COMPARING = f"--model --layers --budget -v --verbose --junit {EXPORTS}"
+FLAGS = {
+    "diff": f"--tolerance --atol --rtol --reference-layers {TYPING} {COMPARING}",
+    "check": COMPARING,
+    "ls": "--layers --model",
+    "show": f"--layer --iteration --slot -o --output --nchw --model {TYPING} --force",
+    "convert": f"--to --dequantize --model --layers {TYPING} --force",
+    "graph": "-o --output --network --around --radius --color --against --profile --timeout --force",
+    "profile": f"--model --network --format --clock --against --fail-over --top --trace {EXPORTS}",
+    "run": "-i --input -o --output --layers --profile --force",
+    "rename": "--assign --dry-run",
+}
+
+COMPARISON = "verdict rule reference candidate networks findings tensors layers warnings"
+FIELDS = {
+    "diff {samples}/int8 {samples}/int8": COMPARISON,
+    "check {samples}/int8": COMPARISON,
+    "ls {samples}/int8": "directory networks tensors problems",
+    "show {samples}/int8/0_1.dump_Output0.dump": """
+        kind name file shape dtype quantization inferred elements missing statistics histogram first_values warnings
+    """,
+    "show {samples}/int8/layers.log": "kind tensors warnings",
+    "show {samples}/int8/0_network.armnn": "kind inputs outputs layers warnings",
+    "show {scratch}/logcat.txt": "kind tensors summary_count models execution_times_us rejections warnings",
+    "convert {samples}/legacy {scratch}/all.npz": "written errors warnings commands",
+    "graph {samples}/int8 -o {scratch}/graph.dot": "output layer_count network verdict findings warnings",
+    "profile {scratch}/spans.json": "format path runs summary warnings",
+    "profile {scratch}/spans.json --against {scratch}/spans.json": "format path runs summary against warnings",
+    "run {samples}/int8/0_network.armnn -i {samples}/int8 -o {scratch}/run": """
+        model directory engine inputs outputs requests tensors files warnings
+    """,
+    "rename {samples}/int8 --dry-run": "directory dry_run renamed left warnings",
+}
+
+COMPARISON_ROWS = {
+    "networks": "reference candidate verdict rule requests",
+    "findings": "cause evidence layer network requests error_before error_after unit inherited candidates",
+    "tensors": """
+        network request name verdict rule note compared missing mismatches max_abs_error max_error_index
+        max_error_steps rms_error sqnr_db cosine reference_nan candidate_nan reference_inf candidate_inf top_k
+        top_1_agrees passing_atol
+    """,
+    "layers": "network request layer slot verdict local_error accumulated_error band signal step",
+}
+
+
+def parameters(function):
+    """As a call sees them: without annotations, and with `...` for a default that is a function."""
+    signature = inspect.signature(function)
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
+    text = str(inspect.Signature(bare))[1:-1].replace(repr(nndump.nnapi.Hal.V1_3), "V1_3")
+    for default in (parameter.default for parameter in bare if inspect.isroutine(parameter.default)):
+        text = text.replace(repr(default), "...")
+    return text
+
+
+@pytest.mark.parametrize("module", NAMES, ids=lambda module: module.__name__)
+def test_names(module):
+    assert sorted(module.__all__) == sorted(NAMES[module].split())
+    functions = [name for name in module.__all__ if inspect.isfunction(getattr(module, name))]
+    qualified = {f"{module.__name__}.{name}".removeprefix("nndump.") for name in functions}
+    assert qualified <= SIGNATURES.keys()
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signature(name):
+    assert parameters(attrgetter(name)(nndump)).split() == SIGNATURES[name].split()
+
+
+@pytest.mark.parametrize("enum", VALUES, ids=lambda enum: enum.__name__)
+def test_values(enum):
+    assert [member.value for member in enum] == VALUES[enum].split()
+
+
+def test_commands():
+    assert main.list_commands(click.Context(main)) == list(FLAGS)
+
+
+@pytest.mark.parametrize("name", FLAGS)
+def test_flags(name):
+    options = [each for each in main.get_command(click.Context(main), name).params if isinstance(each, click.Option)]
+    assert {flag for option in options for flag in option.opts} == {"--json", *FLAGS[name].split()}
+
+
+@pytest.fixture
+def scratch(tmp_path):
+    (tmp_path / "logcat.txt").write_text("1 input(s), 1 operation(s), 1 output(s), 2 operand(s)\n")
+    profiler = nndump.Profiler(clock=iter(range(0, 10**6, 1000)).__next__)
+    with profiler.span("work"):
+        pass
+    profiler.save(tmp_path / "spans.json")
+    return tmp_path
+
+
+@pytest.mark.parametrize("line", FIELDS)
+def test_json_fields(line, cli, scratch):
+    document = cli(*(word.format(samples=SAMPLES, scratch=scratch) for word in line.split()), "--json").json
+    assert document.pop("schema") == 1
+    assert set(document) == set(FIELDS[line].split())
+
+
+def test_json_rows_of_a_comparison(cli):
+    document = cli("diff", SAMPLES / "int8", SAMPLES / "int8_bad_scales", "--json").json
+    for name, fields in COMPARISON_ROWS.items():
+        assert set(document[name][0]) == set(fields.split()), name
+    assert set(document["findings"][0]["layer"]) == {"type", "name", "reference_guid", "candidate_guid"}
+
+
+def test_help_imports_no_numpy():
+    command = [sys.executable, "-X", "importtime", "-m", "nndump", "--help"]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
+    assert "click" in imported
+    assert "numpy" not in imported
+
+
+def test_setup_lists_every_package_folder():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    folders = {".".join(path.parent.relative_to(ROOT).parts) for path in (ROOT / "nndump").rglob("*.py")}
+    assert set(setup["options"]["packages"].split()) == folders | {"nndump.converters"}
