@@ -2,9 +2,11 @@
 
 import configparser
 import inspect
+import shutil
 import subprocess
 import sys
 from operator import attrgetter
+from types import SimpleNamespace
 
 import click
 import pytest
@@ -101,6 +103,33 @@ VALUES = {
     """,
 }
 
+# By the way to an object from a function's result.
+ATTRIBUTES = {
+    "load": "info dtype shape data missing complete inferred",
+    "load.info": "shape dtype quantization size nbytes",
+    "load.info.quantization": "scales zero_point axis",
+    "open": "networks problems loose",
+    "open.problems.0": "message path blocking",
+    "open.networks.0": "id graph model_path requests problems",
+    "open.networks.0.requests.0": "number warmup inputs outputs layers",
+    "open.networks.0.requests.0.inputs.0": "info load",
+    "load_graph": "inputs outputs",
+    "load_graph.inputs.0": "id type name label guid backend inputs outputs params weights fused half",
+    "load_model": "graph inputs outputs",
+    "diff": "verdict findings tensors warnings networks",
+    "diff.tensors.0": "network request name verdict metrics",
+    "diff.findings.0": "cause evidence layer network requests error_before error_after unit inherited candidates",
+    "diff.findings.0.layer": "type name reference_guid candidate_guid",
+    "profile": "unit total warnings layers ranked",
+    "profile.against": "failed",
+    "profile.layers.0": "name type backend time share",
+    "profile.layers.0.time": "median low high",
+    "convert": "written errors warnings commands",
+    "graph": "output layer_count network verdict findings warnings",
+    "run": "model directory engine inputs outputs requests tensors files warnings",
+    "rename": "renamed left",
+}
+
 TYPING = "--dtype --scale --zero-point --shape"
 EXPORTS = "--html --no-values --csv --table --model-explorer --export --force"
 COMPARING = f"--model --layers --budget -v --verbose --junit {EXPORTS}"
@@ -175,6 +204,29 @@ def test_signature(name):
 @pytest.mark.parametrize("enum", VALUES, ids=lambda enum: enum.__name__)
 def test_values(enum):
     assert [member.value for member in enum] == VALUES[enum].split()
+
+
+def test_attributes(tmp_path):
+    healthy, model = SAMPLES / "int8", SAMPLES / "int8/0_network.armnn"
+    capture = shutil.copytree(healthy, tmp_path / "capture")
+    (capture / "stray.txt").touch()
+    results = SimpleNamespace(
+        load=nndump.load(healthy / "0_1.dump_Output0.dump"),
+        open=nndump.open(capture),
+        load_graph=nndump.load_graph(healthy),
+        load_model=nndump.load_model(model),
+        diff=nndump.diff(healthy, SAMPLES / "int8_bad_scales"),
+        profile=nndump.profile(healthy, against=healthy),
+        convert=nndump.convert(healthy, tmp_path / "all.npz"),
+        graph=nndump.graph(healthy, tmp_path / "graph.dot"),
+        run=nndump.run(model, healthy, tmp_path / "run"),
+        rename=nndump.rename(capture),
+    )
+    for way, names in ATTRIBUTES.items():
+        found = results
+        for step in way.split("."):
+            found = found[int(step)] if step.isdigit() else getattr(found, step)
+        assert [name for name in names.split() if not hasattr(found, name)] == [], way
 
 
 def test_commands():
