@@ -73,8 +73,7 @@ def _sizes(network: Network, role: str) -> Counter[int]:
         for stored in max((getattr(request, role) for request in network.requests), key=len, default={}).values()
     ]
     if not infos and (graph := network.graph):
-        inputs = [info for layer in graph.inputs for info in layer.outputs]
-        infos = inputs if role == "inputs" else [graph.info(port) for layer in graph.outputs for port in layer.inputs]
+        infos = list(graph.bound_infos("Input" if role == "inputs" else "Output"))
     return Counter(info.size for info in infos if info.size is not None)
 
 

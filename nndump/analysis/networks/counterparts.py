@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from nndump.analysis.networks.detours import Arrival, arrive
-from nndump.analysis.networks.kinds import MOVES, same_parameters
+from nndump.analysis.networks.kinds import same_parameters
 from nndump.analysis.networks.links import Link, Linker
 from nndump.analysis.networks.probing import (
     View,
@@ -15,6 +15,7 @@ from nndump.analysis.networks.probing import (
     views_between,
 )
 from nndump.core import FloatArray, Layer, Port
+from nndump.core.graph import MOVES
 
 _LAYOUT_VIEWS = {("NHWC", "NCHW"): (0, 3, 1, 2), ("NCHW", "NHWC"): (0, 2, 3, 1)}
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nndump.analysis.networks.kinds import TRANSPOSES, WINDOWED, carries, clamp_bounds
+from nndump.analysis.networks.kinds import TRANSPOSES, carries, clamp_bounds
 from nndump.analysis.networks.links import Link, Linker, Route
 from nndump.analysis.networks.probing import View, random_values, run, seen_as, views_between
 from nndump.core import FloatArray, Graph, Layer, Port, TensorInfo
+from nndump.core.graph import PAD_FOLDING
 
 _REWRITE_TOLERANCE = 0.02  # A rewrite's constants, such as a hard swish's 1/3, may be quantized.
 _FOLDABLE = frozenset({"BatchNormalization", "Addition", "Multiplication"})
@@ -92,7 +93,7 @@ def covers(bounds: tuple[float, float], info: TensorInfo) -> bool:
 
 def _take_pad(layers: list[Layer], user: Layer) -> Layer | None:
     """Remove a Pad that could equally be written as its user's padding."""
-    if not layers or layers[-1].type != "Pad" or user.type not in WINDOWED:
+    if not layers or layers[-1].type != "Pad" or user.type not in PAD_FOLDING:
         return None
     params = layers[-1].params
     if params.get("mode", "Constant") != "Constant" or (params.get("value") and user.params.get("method") != "Max"):

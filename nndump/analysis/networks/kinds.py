@@ -3,12 +3,10 @@
 import math
 
 from nndump.core import Layer
-from nndump.core.graph import PLUMBING
+from nndump.core.graph import MOVES, PLUMBING
 
 BOUNDARY = frozenset({"Input", "Output"})
 TRANSPOSES = frozenset({"Permute", "Transpose"})
-MOVES = TRANSPOSES | {"Reshape"}
-WINDOWED = frozenset({"Convolution2d", "DepthwiseConvolution2d", "Pooling2d"})
 
 _COMMUTATIVE = {"Addition", "Multiplication", "Maximum", "Minimum", "LogicalBinary", "SqDiff", "Equal", "NotEqual"}
 

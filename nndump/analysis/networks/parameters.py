@@ -5,8 +5,9 @@ from typing import Any
 
 from nndump.analysis.networks.counterparts import Counterparts
 from nndump.analysis.networks.detours import covers
-from nndump.analysis.networks.kinds import WINDOWED, clamp_bounds, title
+from nndump.analysis.networks.kinds import clamp_bounds, title
 from nndump.core import Layer
+from nndump.core.graph import PAD_FOLDING
 
 _NAMES = {
     "half_pixel": "half-pixel",
@@ -26,7 +27,7 @@ def changed_parameters(reference: Layer, pair: Counterparts) -> list[str]:
         return [] if _same_operation(reference, candidate) else [f"computes {title(candidate)}, not {title(reference)}"]
     expected, actual = _effective(reference, pads[0]), _effective(candidate, pads[1])
     ignored = {"binding", "layout"} if pair.relaid else {"binding"}
-    if reference.type in WINDOWED and not pair.relaid and reference.outputs[0].shape == candidate.outputs[0].shape:
+    if reference.type in PAD_FOLDING and not pair.relaid and reference.outputs[0].shape == candidate.outputs[0].shape:
         ignored |= _idle(reference, expected, actual)
     elif pair.relaid and reference.type != "Pooling2d" and _leading(expected) == _leading(actual):
         ignored.add("padding")

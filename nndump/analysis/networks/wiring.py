@@ -7,9 +7,10 @@ from nndump.analysis.networks.alignment import Alignment
 from nndump.analysis.networks.counterparts import Counterparts
 from nndump.analysis.networks.detours import Arrival
 from nndump.analysis.networks.draft import Change, Draft
-from nndump.analysis.networks.kinds import MOVES, TRANSPOSES, title
+from nndump.analysis.networks.kinds import TRANSPOSES, title
 from nndump.analysis.results import Cause
 from nndump.core import Graph, Layer, Port
+from nndump.core.graph import MOVES
 from nndump.core.wording import count
 
 _TURNS = {(0, 3, 1, 2): " (NHWC to NCHW)", (0, 2, 3, 1): " (NCHW to NHWC)"}
