@@ -140,3 +140,11 @@ def test_any_two_damaged_graphs_can_be_compared(models):
         assert 0 <= alignment.similarity <= 1
         assert len(set(alignment.pairs.values())) == len(alignment.pairs)
         graphs.undo(*sides, alignment, graphs.find_changes(*sides, alignment))
+
+
+def test_a_dot_s_guess_at_a_splitter_s_output_is_no_change(tmp_path):
+    net = Builder(0)
+    left, right = net.op("SPLIT", 3, net.conv(net.input(1, 6, 6, 3), 8), outputs=2, NumSplits=2)
+    model = graph_of(tmp_path, net, net.op("SUB", left, net.conv(right, 4)))
+    dot = graphs.as_dot(tmp_path, model)
+    assert changes(model, dot) == changes(dot, model) == ()

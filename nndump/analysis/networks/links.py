@@ -83,11 +83,16 @@ class Linker:
         for route in ours:
             if wanted := self.counterpart(route.source):
                 for other in routes(self.reference, expected, self.pairs):
-                    if other.source == wanted:
+                    if self._same_source(other.source, wanted):
                         return Link(other, route, slot, joined=True)
             elif self.partition and self.candidate[route.source.layer].type == "Input":
                 return Link(self._cut(plain, route), route, slot, joined=True)
         return Link(self._ends(self.reference, expected, self.pairs)[0], ours[0], slot, joined=False)
+
+    def _same_source(self, one: Port, other: Port) -> bool:
+        """A DOT's edge does not say which of a layer's outputs it leaves, so there the slots are guesses."""
+        guessed = self.reference.structure_only or self.candidate.structure_only
+        return one.layer == other.layer and (guessed or one.slot == other.slot)
 
     def _cut(self, options: list[Route], actual: Route) -> Route:
         """Where a partition begins: at the tensor that looks like its Input, and is moved in the same way."""
