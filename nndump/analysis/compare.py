@@ -35,6 +35,7 @@ def compare_captures(reference: Capture, candidate: Capture, tolerance: Toleranc
         results = [compare_pair(reference.loose[0], candidate.loose[0], tolerance, progress)]
     else:
         _read_folders_as_networks(one, other)
+        tolerance = replace(tolerance, relaxed=any(map(_converts_to_half, one.records + other.records)))
         results = _compare_networks(one, other, tolerance, progress)
         results = _with_loose(results, one, other, tolerance, progress)
     problems = [problem for side in sides for problem in side.problems]
@@ -47,6 +48,11 @@ def compare_captures(reference: Capture, candidate: Capture, tolerance: Toleranc
 
 def _is_one_tensor(capture: Capture) -> bool:
     return len(capture.loose) == 1 and capture.loose[0].path in (None, capture.path)
+
+
+def _converts_to_half(record: StoredTensor) -> bool:
+    """A log's conversion layers show float16 as a DOT's do."""
+    return Loose(record).is_plumbing and "fp16" in record.name
 
 
 def _read_folders_as_networks(one: _Side, other: _Side) -> None:
@@ -97,11 +103,13 @@ def _with_loose(
     )
     if not expected or not actual:
         for side, left in ((one, expected), (other, actual)):
-            if left and not (side.from_driver and results):
+            if left:
                 names = some(dict.fromkeys(Loose(stored).label for stored in left))
-                advice = " To hold layer values against a network, pass them with --layers." if side.records else ""
+                stray = side.from_driver and bool(results)
+                advice = " To hold layer values against a network, pass them with --layers."
+                advice = advice if side.records and not stray else ""
                 message = f"did not compare {count(len(left), 'tensor')} of the {side.name}: {names}.{advice}"
-                side.problems.append(Problem(message))
+                side.problems.append(Problem(message, blocking=not stray))
         return results
     loose = compare_loose(expected, actual, tolerance, progress)
     if len(results) == 1 and loose.layers and not results[0].graph:

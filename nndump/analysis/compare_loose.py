@@ -32,8 +32,6 @@ def compare_loose(
     references: Sequence[StoredTensor], candidates: Sequence[StoredTensor], tolerance: Tolerance, progress: Progress
 ) -> NetworkResult:
     sides = [[Loose(stored) for stored in side] for side in (references, candidates)]
-    in_half = any(tensor.is_plumbing and "fp16" in tensor.name for side in sides for tensor in side)
-    tolerance = replace(tolerance, relaxed=in_half)
     expected, actual = ([tensor for tensor in side if not tensor.is_plumbing] for side in sides)
     pairs = pair_loose(expected, actual)
     tensor_pairs = [

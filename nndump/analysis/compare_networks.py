@@ -19,8 +19,9 @@ _UNSIGNED = TensorInfo(None, DataType.QASYMM_U8, Quantization.per_tensor(1.0, 12
 
 def compare_networks(reference: Network, candidate: Network, tolerance: Tolerance, progress: Progress) -> NetworkResult:
     requests = pair_requests(reference.requests, candidate.requests)
-    for_outputs = replace(tolerance, relaxed=_uses_float16(reference) or _uses_float16(candidate))
-    pairs = [pair for sides in requests.pairs for pair in _tensor_pairs(candidate.id, *sides, tolerance, for_outputs)]
+    in_half = tolerance.relaxed or _uses_float16(reference) or _uses_float16(candidate)
+    tolerances = replace(tolerance, relaxed=False), replace(tolerance, relaxed=in_half)
+    pairs = [pair for sides in requests.pairs for pair in _tensor_pairs(candidate.id, *sides, *tolerances)]
     outcomes = compare_all(pairs, progress)
     if rewritten := _sign_was_rewritten(outcomes):
         # Zero bytes mean other values after the rewrite, so the warm-ups cannot be compared.

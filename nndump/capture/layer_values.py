@@ -56,7 +56,7 @@ def attach_layer_values(
             settle(match for network in current for match in matches_by_structure(network, layers, dots, log.ordered))
 
     left = [record for record in log.records if record not in used]
-    if left and networks:
+    if left and any(network.graph for network in networks):
         message = f"{log.path}: {count(len(left), 'record')} of layer values fit no dumped request or no one layer."
         problems.append(Problem(message, log.path, blocking=False))
     return list(by_id.values()), [stored_record(record, hint) for record in left]

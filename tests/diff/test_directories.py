@@ -202,3 +202,13 @@ def test_golden_outputs_with_no_inputs_are_judged_by_replay(tmp_path):
     ignore = shutil.ignore_patterns("0_[13].*", "*.log")
     (finding,) = nndump.diff(golden, shutil.copytree(SAMPLES / "bad_kernel", tmp_path / "b", ignore=ignore)).findings
     assert (finding.cause, finding.layer.candidate_guid) == ("weight_layout", 38)
+
+
+def test_a_log_s_conversion_layers_select_the_float16_tolerance(tmp_path):
+    inputs, (output,) = request(1)
+    reference = write(tmp_path / "a", {1: (inputs, [output])})
+    candidate = write(tmp_path / "b", {1: (inputs, [output.astype(np.float16).astype(np.float32)])})
+    assert nndump.diff(reference, candidate).verdict == "different"
+    layer = '"layerGuid": 9, "layerName": "convert_fp32_to_fp16-0-Input_0", "outputSlot": 0, "shape": [1]'
+    (candidate / "layers.log").write_text(f'{{ {layer}, "min": 1, "max": 1, "data": [1] }}\n')
+    assert nndump.diff(reference, candidate).verdict == "noise"

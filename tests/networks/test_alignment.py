@@ -148,3 +148,13 @@ def test_a_dot_s_guess_at_a_splitter_s_output_is_no_change(tmp_path):
     model = graph_of(tmp_path, net, net.op("SUB", left, net.conv(right, 4)))
     dot = graphs.as_dot(tmp_path, model)
     assert changes(model, dot) == changes(dot, model) == ()
+
+
+def test_without_weights_parameters_tell_swapped_siblings_apart(tmp_path):
+    net = Builder(0)
+    stem = net.conv(net.input(1, 8, 8, 3), 4)
+    joined = net.op("CONCATENATION", net.conv(stem, 4), net.conv(stem, 4, dilation=2), Axis=3)
+    model = graph_of(tmp_path, net, net.conv(joined, 4, 1))
+    (concat,) = of_type(model, "Concat")
+    dot = graphs.as_dot(tmp_path, model.replacing(replace(concat, inputs=concat.inputs[::-1])))
+    assert [finding.evidence for finding in changes(model, dot)] == ["operands are swapped"]

@@ -14,7 +14,7 @@ def likeness(first: Node, second: Node) -> float:
     one, other = first.layer, second.layer
     score = 1.0 if first.sizes == second.sizes else -1.0
     score -= len(first.before) != len(second.before)
-    score += 0.5 * same_parameters(one, other)
+    score += 0.6 * same_parameters(one, other)
     score += 0.5 * (_ranges(first) == _ranges(second)) + 0.25 * (bool(one.name) and one.name == other.name)
     score += 0.4 * (first.ancestry == second.ancestry) + 0.3 * (first.progeny == second.progeny)
     for weight, gap in ((3.0, distance(first.sample, second.sample)), (1.0, distance(first.bias, second.bias))):

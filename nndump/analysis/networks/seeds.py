@@ -6,6 +6,7 @@ from operator import attrgetter
 
 import numpy as np
 
+from nndump.analysis.networks.kinds import same_parameters
 from nndump.analysis.networks.outline import Node, Pair, distance, inner
 from nndump.core import FloatArray
 
@@ -21,13 +22,18 @@ def seeds(reference: list[Node], candidate: list[Node]) -> Iterator[Pair]:
 
 
 def in_unique_places(reference: list[Node], candidate: list[Node]) -> Iterator[Pair]:
-    """Layers that alone have a certain structure before them, then after them, unless their weights disagree."""
+    """Layers that alone have a certain structure before them, then after them, unless their contents disagree."""
     for mark in (attrgetter("ancestry"), attrgetter("progeny")):
         often = Counter(map(mark, reference + candidate))
         places = {mark(node): node for node in inner(reference) if often[mark(node)] == 2}
         for node in candidate:
-            if (other := places.get(mark(node))) and (distance(other.sample, node.sample) or 0.0) < CLOSE:
+            if (other := places.get(mark(node))) and _agree(other, node):
                 yield other, node
+
+
+def _agree(first: Node, second: Node) -> bool:
+    gap = distance(first.sample, second.sample)
+    return same_parameters(first.layer, second.layer) if gap is None else gap < CLOSE
 
 
 def _by_shape(nodes: list[Node]) -> dict[object, list[Node]]:
