@@ -6,13 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from nndump.core import FloatArray, Graph, Layer, Port, Tensor, TensorInfo
-from nndump.replay.executor import Replay, replay
+from nndump.replay.executor import Kernel, Replay, replay
 from nndump.replay.jitter import Jitter
 
 _ROUNDING = 12**-0.5  # The standard deviation of rounding to whole steps.
 
 
-def unquantized(graph: Graph, layers: Iterable[Layer], given: Mapping[Port, FloatArray], jitter: Jitter) -> Replay:
+def unquantized(
+    graph: Graph, layers: Iterable[Layer], given: Mapping[Port, FloatArray], jitter: Jitter, kernel: Kernel
+) -> Replay:
     """Replay with inputs and weights that would have rounded to the network's own, and no rounding between layers."""
 
     def blurred(values: FloatArray, info: TensorInfo) -> FloatArray:
@@ -29,4 +31,4 @@ def unquantized(graph: Graph, layers: Iterable[Layer], given: Mapping[Port, Floa
         return np.clip(exact, *layer.outputs[slot].real_range)
 
     sources = {port: blurred(values, graph.info(port)) for port, values in given.items()}
-    return replay(map(in_float, layers), sources, clipped)
+    return replay(map(in_float, layers), sources, clipped, kernel)

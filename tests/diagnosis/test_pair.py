@@ -118,3 +118,32 @@ def test_a_shared_fault_in_the_logs_does_not_excuse_other_outputs(tmp_path):
         nndump.save(dump, np.asarray(nndump.load(dump))[:, ::-1], force=True)
     assert nndump.diff(SAMPLES / "bad_kernel", candidate).verdict == "different"
     assert len(nndump.check(candidate).findings) == 2
+
+
+def test_a_float_log_with_no_model_raises_no_alarm_against_int8(tmp_path):
+    assert nndump.diff(copy_without("float", tmp_path, "*.armnn"), SAMPLES / "int8").verdict == "noise"
+
+
+def test_a_reference_with_no_model_is_not_blamed_for_the_candidates_network(tmp_path):
+    (finding,) = nndump.diff(copy_without("int8", tmp_path, "*.armnn", "*.log"), SAMPLES / "int8_bad_scales").findings
+    assert (finding.cause, finding.layer.candidate_guid) == ("quantization", 29)
+    assert finding.evidence.startswith("the network is not the reference's")
+
+
+def test_one_stale_output_is_one_finding(tmp_path):
+    net = Builder()
+    x = net.conv(net.input(1, 6, 6, 3), 5)
+    model = net.save(tmp_path / "model.tflite", net.conv(x, 4), net.conv(x, 2))
+    candidate = record(tmp_path / "b", net, model, requests=3, edit=lambda done: [done[-1][0], done[0][1]])
+    (finding,) = nndump.diff(record(tmp_path / "a", net, model, requests=3), candidate).findings
+    assert (finding.cause, finding.requests) == ("stale", (2, 3))
+    assert "Output1" in finding.evidence
+
+
+@pytest.mark.parametrize(("size", "verdict"), [(1e-4, "incomplete"), (0.1, "different")])
+def test_an_error_that_replay_cannot_reach_is_different_only_if_gross(tmp_path, size, verdict):
+    net = Builder()
+    model = net.save(tmp_path / "model.tflite", net.op("COS", net.conv(net.input(1, 6, 6, 3), 4)))
+    error = np.random.default_rng(0).normal(0, size, (1, 6, 6, 4)).astype(np.float32)
+    candidate = record(tmp_path / "b", net, model, keep_tflite=True, edit=lambda done: [done[-1][0] + error])
+    assert nndump.diff(record(tmp_path / "a", net, model, keep_tflite=True), candidate).verdict == verdict

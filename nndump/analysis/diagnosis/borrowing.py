@@ -30,7 +30,11 @@ def borrow(model: Graph, network: Network) -> Network | None:
         ports = {port: Port(by_guid[guid], port.slot) for port, guid in guids.items() if guid in by_guid}
         return replace(request, layers={new: request.layers[old] for old, new in ports.items()})
 
-    return replace(network, graph=graph, requests=tuple(map(rekeyed, network.requests)))
+    lent = replace(network, graph=graph, requests=tuple(map(rekeyed, network.requests)))
+    if dumped_in_float(lent):
+        # A float layer's value may lie far outside the quantized layer's range, so it cannot be judged alone.
+        return replace(lent, requests=tuple(replace(request, layers={}) for request in lent.requests))
+    return lent
 
 
 def dumped_in_float(network: Network) -> bool:

@@ -15,7 +15,7 @@ from nndump.analysis.results import Cause, Finding, LayerRef, Verdict
 from nndump.analysis.tensors.causes import explain
 from nndump.analysis.tensors.damage import describe_non_finite
 from nndump.analysis.tensors.metrics import absolute_error
-from nndump.core import FloatArray, Layer, Port
+from nndump.core import FloatArray, Graph, Layer, Port
 from nndump.core.wording import count
 
 # No mistake in a layer's arithmetic gives these, so they need no search.
@@ -27,6 +27,8 @@ def explain_failure(trials: Sequence[Trial], effort: Effort) -> tuple[list[Findi
     sole = trials[0].segment.sole_layer
     wrong = [port for port, verdict in trials[0].verdicts.items() if verdict is Verdict.DIFFERENT]
     seen = [_from_values(trials, port) for port in wrong]
+    if not sole:
+        seen = [finding and _in_output(finding, trials[0], port) for finding, port in zip(seen, wrong, strict=True)]
     if not sole and all(finding and finding.cause in _CONCLUSIVE for finding in seen):
         return [finding for finding in seen if finding], []
 
@@ -38,7 +40,9 @@ def explain_failure(trials: Sequence[Trial], effort: Effort) -> tuple[list[Findi
         return _from_search(trials, outcome), warnings
     findings = [finding for finding in seen if finding]
     if len(findings) < len(seen):
-        findings.append(_unexplained(trials, wrong[seen.index(None)], outcome))
+        port = wrong[seen.index(None)]
+        finding = _unexplained(trials, port, outcome)
+        findings.append(finding if sole or finding.layer else _in_output(finding, trials[0], port))
     return [_at(findings[0], sole)] if sole else findings, warnings
 
 
@@ -51,6 +55,7 @@ def find_hidden_fault(trials: Sequence[Trial], effort: Effort) -> list[Finding]:
 
 
 def _from_search(trials: Sequence[Trial], outcome: Outcome) -> list[Finding]:
+    outcome = _first_overflow(trials[0].segment.graph, outcome)
     best = _findings_of(trials, outcome.fits[0])
     places = {frozenset(mistake.layer.id for mistake in guess.mistakes) for guess in outcome.fits}
     if len(places) == 1 and (outcome.sure or trials[0].segment.sole_layer):
@@ -67,6 +72,16 @@ def _from_search(trials: Sequence[Trial], outcome: Outcome) -> list[Finding]:
         doubt = Finding(Cause.UNKNOWN, "a mistake reproduces the output, but too few values differ to rule out chance")
     doubt = replace(doubt, candidates=candidates, error_before=best[0].error_before, unit=best[0].unit)
     return [*(finding for finding in best if _layer_id(finding) in certain), doubt]
+
+
+def _first_overflow(graph: Graph, outcome: Outcome) -> Outcome:
+    """Values too large for float16 in a chain of layers overflow in the first of them."""
+    if all(len(guess.mistakes) == 1 and guess.mistakes[0].cause is Cause.NON_FINITE for guess in outcome.fits):
+        layers = {guess.mistakes[0].layer.id for guess in outcome.fits}
+        for guess in outcome.fits:
+            if layers <= graph.downstream(guess.mistakes[0].layer.id):
+                return replace(outcome, fits=(guess,))
+    return outcome
 
 
 def _layer_id(finding: Finding) -> int | None:
@@ -120,6 +135,14 @@ def _unexplained(trials: Sequence[Trial], port: Port, outcome: Outcome) -> Findi
         output = "its output" if port.layer == sole.id else "its output, with the layers that are fused to it,"
         return _sized(Finding(Cause.KERNEL, f"{output} does not follow from its inputs{tried}"), trials, port)
     return _sized(Finding(Cause.UNKNOWN, f"the output does not follow from the network{tried}"), trials, port)
+
+
+def _in_output(finding: Finding, trial: Trial, port: Port) -> Finding:
+    """Say which output is meant, where the network has several."""
+    outputs = [layer.inputs[0] for layer in trial.segment.graph.outputs]
+    if len(outputs) == 1 or port not in outputs:
+        return finding
+    return replace(finding, evidence=f"in Output{outputs.index(port)}, {finding.evidence}")
 
 
 def _at(finding: Finding, layer: Layer) -> Finding:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nndump.analysis.diagnosis import non_finite
+from nndump.analysis.diagnosis.effects import Effects
 from nndump.analysis.diagnosis.effort import Effort
 from nndump.analysis.diagnosis.explaining import explain_failure, find_hidden_fault
 from nndump.analysis.diagnosis.findings import culprit, heirs
@@ -72,15 +73,18 @@ def inspect(
 
 
 def remeasured(
-    seen: Inspection, mended: Graph, requests: Sequence[Request], effort: Effort, baseline: Baseline | None = None
+    seen: Inspection, effects: Effects, requests: Sequence[Request], effort: Effort, baseline: Baseline | None = None
 ) -> Inspection:
     """The same findings, with rows measured against the network that was meant and not the one that was built."""
-    inspector = _Inspector(mended, effort, Leeway(), baseline)
+    if not effects.mended:
+        return seen
+    inspector = _Inspector(effects.mended, effort, Leeway(), baseline)
     for request in requests:
         inspector.survey(request)
-    rows = {(row.layer.candidate.id, row.slot): row for row in inspector.layers.values() if row.layer.candidate}
+    changed = {layer.id for finding in effects.findings if (layer := culprit(finding))}
+    rows = {port: row for port, row in inspector.layers.items() if port.layer in changed}
     layers = tuple(
-        replace(rows.get((row.layer.candidate.id, row.slot), row), layer=row.layer)
+        replace(rows.get(Port(row.layer.candidate.id, row.slot), row), layer=row.layer)
         for row in seen.layers
         if row.layer.candidate
     )

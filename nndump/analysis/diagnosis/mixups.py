@@ -10,11 +10,12 @@ from nndump.core import Port
 
 def find_mixup(seen: Observation, trial: Trial, earlier: list[Trial]) -> Finding | None:
     """For a trial that failed. `earlier` are the trials of requests before it."""
-    for before in earlier:
-        if before.targets == trial.targets and not before.observing(trial.observed).failed:
-            return Finding(Cause.STALE, "the output is that of an earlier request, though the input has changed")
     index_of = {layer.inputs[0]: index for index, layer in enumerate(seen.graph.outputs)}
     wrong = [port for port, verdict in trial.verdicts.items() if verdict is Verdict.DIFFERENT]
+    for before in earlier:
+        if set(wrong) <= set(before.targets) and not before.observing({p: trial.observed[p] for p in wrong}).failed:
+            names = ", ".join(f"Output{index_of[port]}" for port in wrong)
+            return Finding(Cause.STALE, f"an earlier request's result is still in {names}, though the input changed")
     sources = {port: next((other for other in wrong if _holds(trial, port, other)), None) for port in wrong}
     if set(sources.values()) != set(wrong):
         return None

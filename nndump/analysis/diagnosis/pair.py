@@ -1,8 +1,10 @@
 """`diff` by replay: each side must follow from its own network, and the networks must agree up to precision."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import pairwise
 
 from nndump.analysis.diagnosis.borrowing import borrow, dumped_in_float
 from nndump.analysis.diagnosis.contrast import contrast
@@ -12,12 +14,12 @@ from nndump.analysis.diagnosis.findings import besides, described
 from nndump.analysis.diagnosis.inspection import Inspection, remeasured
 from nndump.analysis.diagnosis.judging import has_model, judge
 from nndump.analysis.diagnosis.observing import Observation
-from nndump.analysis.diagnosis.precision import beyond_precision
+from nndump.analysis.diagnosis.precision import beyond_precision, least_healthy_sqnr
 from nndump.analysis.diagnosis.ruling import Evidence, rule, with_other_inputs
 from nndump.analysis.diagnosis.sides import Sides
 from nndump.analysis.networks import align
 from nndump.analysis.results import Finding, NetworkResult, Verdict
-from nndump.core import FloatArray, Graph, Network, Port, Progress, Request, no_progress
+from nndump.core import FloatArray, Network, Port, Progress, Request, no_progress
 
 _SAMPLED = 4  # Requests on which two networks' precision is compared.
 
@@ -37,7 +39,10 @@ def diagnose_pair(
     }
     if tolerance_decides and result.verdict is not Verdict.DIFFERENT:
         differing = set()
-    requests = [(theirs, ours) for theirs, ours in result.requests if ours.number in differing or ours.layers]
+    # An output may be stale, so the request before one that differs is replayed as well.
+    numbers = [ours.number for _, ours in result.requests]
+    wanted = differing | {before for before, number in pairwise(numbers) if number in differing}
+    requests = [(theirs, ours) for theirs, ours in result.requests if ours.number in wanted or ours.layers]
     if not requests:
         return result
     evidence = _Diagnosis(reference, candidate, requests, with_other_inputs(result), Effort(budget, progress)).gather()
@@ -56,7 +61,8 @@ class _Diagnosis:
     def gather(self) -> Evidence:
         effects = self._changes()
         changes, self.warnings = list(effects.findings), list(effects.warnings)
-        both_own = has_model(self.reference) and has_model(self.candidate)
+        borrowed = not has_model(self.reference)
+        both_own = not borrowed and has_model(self.candidate)
         if not both_own and not changes:
             self._lend_model()
         sides = Sides.of(self.reference.graph, self.candidate.graph)
@@ -67,7 +73,7 @@ class _Diagnosis:
             return Evidence(self.candidate, tuple(changes + contrasted), tuple(self.warnings))
 
         assert sides is not None
-        ours = self._judge_candidate(sides, effects.mended)
+        ours = self._judge_candidate(sides, effects)
         theirs = judge(
             self.reference,
             [request for request, _ in self.requests],
@@ -76,7 +82,7 @@ class _Diagnosis:
         )
         number = {reference.number: candidate.number for reference, candidate in self.requests}
         renumbered = [replace(f, requests=tuple(number[old] for old in f.requests)) for f in theirs.findings]
-        findings, shared = sides.reconcile(renumbered, ours.findings)
+        findings, shared = sides.reconcile(renumbered, ours.findings, borrowed=borrowed)
         findings = besides(changes, findings)
         self.warnings += [f"both sides go wrong in the same way: {described(finding)}." for finding in shared]
         if both_own and not findings and not shared and (gap := self._gap(sides)):
@@ -85,7 +91,8 @@ class _Diagnosis:
         layers = tuple(replace(row, layer=sides.name(row.layer.candidate)) for row in ours.layers)
         # Where neither side follows from its network, replay vouches for neither, and the tolerance decides.
         replayed = frozenset() if shared else _replayed(theirs, ours, number)
-        return Evidence(self.candidate, tuple(findings), warnings, layers, replayed)
+        gross_db = math.inf if shared else least_healthy_sqnr(sides.reference, sides.candidate)
+        return Evidence(self.candidate, tuple(findings), warnings, layers, replayed, gross_db)
 
     def _changes(self) -> Effects:
         if not self.reference.graph or not self.candidate.graph:
@@ -108,7 +115,7 @@ class _Diagnosis:
         else:
             self.reference, self.requests = lent, list(zip(lent.requests, own, strict=True))
 
-    def _judge_candidate(self, sides: Sides, mended: Graph | None) -> Inspection:
+    def _judge_candidate(self, sides: Sides, effects: Effects) -> Inspection:
         partner = {ours: theirs for theirs, ours in self.requests}
 
         @lru_cache(maxsize=2)
@@ -118,7 +125,7 @@ class _Diagnosis:
 
         unquantized = dumped_in_float(self.candidate)
         seen = judge(self.candidate, list(partner), self.effort, unquantized=unquantized, baseline=baseline)
-        return remeasured(seen, mended, list(partner), self.effort, baseline) if mended and seen.layers else seen
+        return remeasured(seen, effects, list(partner), self.effort, baseline) if seen.layers else seen
 
     def _gap(self, sides: Sides) -> Finding | None:
         for theirs, ours in [pair for pair in self.requests if pair[1].number not in self.other_inputs][-_SAMPLED:]:

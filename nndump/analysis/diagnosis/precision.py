@@ -44,6 +44,11 @@ def beyond_precision(reference: Observation, candidate: Observation, alignment: 
     return Finding(Cause.UNKNOWN, evidence)
 
 
+def least_healthy_sqnr(*graphs: Graph) -> float:
+    """In dB, well below any run of these networks that only rounding sets apart."""
+    return 10.0 if any(map(_is_quantized, graphs)) else 20.0 if any(map(_is_half, graphs)) else 60.0
+
+
 def _types(graph: Graph) -> set[DataType]:
     weights = {tensor.dtype for layer in graph for tensor in layer.weights.values()}
     return weights | {info.dtype for layer in graph for info in layer.outputs if info.dtype}

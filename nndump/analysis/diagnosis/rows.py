@@ -57,9 +57,9 @@ def _replayed(observe: Observe, request: Request, port: Port) -> Tensor:
 
 def settled(row: TensorResult, *, spoiled: bool) -> TensorResult:
     """An output's row, once it is known whether a fault reaches it. If none does, no element is a mismatch."""
-    if row.verdict is not Verdict.NOISE or not row.metrics:
+    if row.verdict not in (Verdict.NOISE, Verdict.INCOMPLETE) or not row.metrics:
         return row
-    if spoiled:
+    if spoiled and row.metrics.max_abs_error:
         return replace(row, verdict=Verdict.DIFFERENT)
     return replace(row, metrics=replace(row.metrics, mismatches=0))
 

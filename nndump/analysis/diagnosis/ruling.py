@@ -1,5 +1,6 @@
 """Combines what replay found with what the tolerance found, into one verdict."""
 
+import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
@@ -16,6 +17,7 @@ class Evidence:
     warnings: tuple[str, ...]
     layers: tuple[LayerResult, ...] = ()
     replayed: frozenset[tuple[int | None, str]] = frozenset()  # (request, output) that both sides' replay judged.
+    gross_db: float = math.inf  # Of the other outputs, those with a lower SQNR are surely not just rounded otherwise.
 
 
 def with_other_inputs(result: NetworkResult) -> set[int | None]:
@@ -37,6 +39,8 @@ def rule(
         return result
 
     other_inputs = with_other_inputs(result)
+    if tolerance_decides or any(f.cause is not Cause.INPUT and is_explained(f) for f in result.findings):
+        evidence = replace(evidence, gross_db=math.inf)
     rows = [_reruled(row, found, evidence, other_inputs) for row in result.tensors]
     settled = all(new.verdict is not Verdict.DIFFERENT or new.request in other_inputs for new in rows)
     inputs = [finding for finding in result.findings if finding.cause is Cause.INPUT]
@@ -49,7 +53,8 @@ def rule(
         return replace(result, findings=findings)
     verdicts = [row.verdict for row in rows] + [Verdict.INCOMPLETE] * result.lacks_data
     verdict = Verdict.DIFFERENT if findings else Verdict.worst(verdicts)
-    rules = dict.fromkeys(row.rule for row in rows if row.name.startswith("Output") and row.request in differing)
+    judged = [row for row in rows if row.name.startswith("Output") and row.verdict is not Verdict.SAME]
+    rules = dict.fromkeys(row.rule for row in judged if row.request in differing)
     decided = RULE if list(rules) == [RULE] else f"{RULE}, and {result.rule}" if RULE in rules else result.rule
     return replace(result, verdict=verdict, rule=decided, tensors=tuple(rows), findings=findings)
 
@@ -63,7 +68,12 @@ def _best(found: Sequence[Finding], bare: Sequence[Finding]) -> list[Finding]:
 def _reruled(
     row: TensorResult, found: Sequence[Finding], evidence: Evidence, other_inputs: Container[int | None]
 ) -> TensorResult:
-    if (row.request, row.name) not in evidence.replayed or row.verdict is Verdict.SAME or row.request in other_inputs:
+    if not row.name.startswith("Output") or row.verdict is Verdict.SAME or row.request in other_inputs:
+        return row
+    if (row.request, row.name) not in evidence.replayed:
+        sqnr = row.metrics.sqnr_db if row.metrics and math.isfinite(row.metrics.max_abs_error) else None
+        if row.verdict is Verdict.DIFFERENT and not found and sqnr is not None and sqnr > evidence.gross_db:
+            return replace(row, verdict=Verdict.INCOMPLETE, note="replay cannot tell whether this is rounding")
         return row
     if any(reaches(finding, evidence.candidate.graph, row) for finding in found):
         return replace(row, verdict=Verdict.DIFFERENT, rule=RULE)

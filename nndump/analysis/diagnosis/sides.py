@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from nndump.analysis.diagnosis.findings import is_explained
 from nndump.analysis.networks import align
 from nndump.analysis.networks.alignment import Alignment
-from nndump.analysis.results import Finding, LayerRef
+from nndump.analysis.results import Cause, Finding, LayerRef
 from nndump.core import Graph, Layer
 
 
@@ -40,8 +41,13 @@ class Sides:
             layer = LayerRef.of(own, None if partner is None else self.candidate[partner])
         return replace(finding, layer=layer, candidates=tuple(map(self.of_reference, finding.candidates)))
 
-    def reconcile(self, theirs: Sequence[Finding], ours: Sequence[Finding]) -> tuple[list[Finding], list[Finding]]:
-        """The faults of one side alone, and those that both have, which make no difference between them."""
+    def reconcile(
+        self, theirs: Sequence[Finding], ours: Sequence[Finding], *, borrowed: bool
+    ) -> tuple[list[Finding], list[Finding]]:
+        """The faults of one side alone, and those that both have, which make no difference between them.
+
+        With `borrowed`, the reference was judged by the candidate's network, and what does not fit is that network's.
+        """
         references, candidates = map(self.of_reference, theirs), [self.of_candidate(finding) for finding in ours]
         alone, shared = [], []
         for finding in references:
@@ -49,8 +55,14 @@ class Sides:
             if twin:
                 shared.append(twin)
                 candidates.remove(twin)
-            else:
+            elif not borrowed or (is_explained(finding) and not finding.layer):
                 alone.append(replace(finding, evidence=f"in the reference, {finding.evidence}"))
+            elif is_explained(finding):
+                evidence = f"the network is not the reference's, which behaves as if {finding.evidence}"
+                alone.append(replace(finding, evidence=evidence))
+            elif not ours:
+                evidence = "the candidate follows from its network, but the reference's values do not"
+                alone.append(replace(finding, cause=Cause.UNKNOWN, evidence=evidence))
         return candidates + alone, shared
 
 

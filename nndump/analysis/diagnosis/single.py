@@ -65,8 +65,7 @@ def _against_source(network: Network, source: Source, seen: Inspection, effort: 
         return replace(seen, warnings=(*seen.warnings, note), lacks_data=True)
     requests = [(None, request) for request in network.requests]
     effects = weigh_changes(source.graph, graph, alignment, requests) if compare else Effects()
-    if effects.mended:
-        seen = remeasured(seen, effects.mended, network.requests, effort)
+    seen = remeasured(seen, effects, network.requests, effort)
     rows = [
         settled(row, spoiled=any(reaches(change, graph, row) for change in effects.findings)) for row in seen.outputs
     ]

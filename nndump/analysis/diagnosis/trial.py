@@ -121,7 +121,7 @@ class Trial:
             jitter = Jitter(seed, _TIE_STRENGTH if self.segment.discontinuous else 1.0, half)
             given = {port: jitter.as_printed(source.values, source.digits) for port, source in self.given.items()}
             if self.leeway.unquantized:
-                values = unquantized(self.segment.graph, layers, given, jitter).values
+                values = unquantized(self.segment.graph, layers, given, jitter, kernel_with(mistakes)).values
             else:
                 values = replay(layers, given, jitter, kernel_with(mistakes)).values
             pairs = zip(self.targets, expected, strict=True)
