@@ -102,7 +102,7 @@ class _Inspector:
     outputs: list[tuple[Port, TensorResult]] = field(default_factory=list)
     layers: dict[Port, LayerResult] = field(default_factory=dict)
     doubts: dict[_Place, list[_Doubt]] = field(default_factory=lambda: defaultdict(list))
-    mixups: dict[Finding, list[int | None]] = field(default_factory=lambda: defaultdict(list))
+    mixups: dict[Cause, Finding] = field(default_factory=dict)
     earlier: list[Trial] = field(default_factory=list)  # The last request, and the last that was right.
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -126,7 +126,8 @@ class _Inspector:
                 self.layers[port] = worse_row(self.layers.get(port, row), row)
         if whole := seen.output_trial:
             if whole.failed and (mixup := find_mixup(seen, whole, self.earlier)):
-                self.mixups[mixup].append(request.number)
+                first = self.mixups.get(mixup.cause, mixup)
+                self.mixups[mixup.cause] = replace(first, requests=(*first.requests, request.number))
             else:
                 self._note(whole, request, logged=False, follows_log=seen.follows_log(whole))
             self.earlier = [whole, *self.earlier[-1:]] if whole.failed else [whole]
@@ -147,7 +148,7 @@ class _Inspector:
             self.doubts[place].append(_Doubt(trial.failed, error, request, trial.segment, follows_log))
 
     def conclude(self) -> Inspection:
-        findings = [replace(mixup, requests=tuple(numbers)) for mixup, numbers in self.mixups.items()]
+        findings = list(self.mixups.values())
         # Layer values first: what they explain needs no second explanation from the outputs.
         for place in sorted(self.doubts, key=lambda place: not place.logged):
             findings += self._explain(place)
