@@ -34,8 +34,9 @@ def check(
     source = _source(model_path) if model_path else None
     notes = [problem.message for problem in capture.problems]
     lacks_data = any(problem.blocking for problem in capture.problems)
-    if capture.loose:
-        notes.append(f"{path}: {count(len(capture.loose), 'tensor')} of no network's request went unchecked.")
+    reported = {problem.path for problem in capture.problems}
+    if loose := [stored for stored in capture.loose if stored.path not in reported]:
+        notes.append(f"{path}: {count(len(loose), 'tensor')} of no network's request went unchecked.")
     results = []
     for network in capture.networks:
         result = check_network(network, source, Effort(budget, progress))
@@ -54,5 +55,5 @@ def _source(path: Path) -> Source:
         raise NndumpError(f"{path}: has no weights; --model takes a .tflite or an .armnn file.")
     if path.suffix.lower() != ".tflite" or not litert.available():
         return Source(path, graph)
-    runtime = cache(lambda: litert.LiteRt(path))
+    runtime = cache(lambda: litert.load(path))
     return Source(path, graph, lambda inputs: runtime().run(inputs))

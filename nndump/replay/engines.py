@@ -72,5 +72,5 @@ class Engine:
             raise NndumpError(f"{self.path}: {reason}. If you have the .tflite model, run that.")
         if not litert.available():
             raise NndumpError(f"{self.path}: {reason}. LiteRT may run it: {litert.INSTALL_HINT}.")
-        self._litert = litert.LiteRt(self.path, layers=self._layers)
+        self._litert = litert.load(self.path, layers=self._layers)
         self.fallback = f"{self.path}: {reason}, so LiteRT's reference kernels ran the model."

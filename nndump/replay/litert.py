@@ -1,5 +1,7 @@
 """LiteRT's reference kernels, for .tflite models with operators that replay lacks. Needs the `litert` extra."""
 
+import subprocess
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,10 +15,18 @@ from nndump.core import NndumpError, Port, Tensor
 from nndump.formats.tflite import read_tflite, tensor_ports
 
 INSTALL_HINT = "pip install 'nndump[litert]'"
+_TRIAL = Path(__file__).with_name("litert_trial.py")
 
 
 def available() -> bool:
     return find_spec("ai_edge_litert") is not None
+
+
+def load(path: Path, *, layers: bool = False) -> "LiteRt":
+    """A user's model. LiteRT trusts parameters, and bad ones kill its process, so another process tries it first."""
+    if subprocess.run([sys.executable, "-P", _TRIAL, path], capture_output=True, check=False).returncode:
+        raise NndumpError(f"{path}: LiteRT crashes on it; the file is probably corrupt.")
+    return LiteRt(path, layers=layers)
 
 
 class LiteRt:
