@@ -9,7 +9,6 @@ from nndump.api.export_names import named_tensors, safe_name
 from nndump.api.rerunning import prepare_rerun
 from nndump.api.tensor_exporter import Exporter
 from nndump.api.tensor_sets import TensorSet
-from nndump.capture.names import parse_name
 from nndump.capture.scan import scan
 from nndump.core import Capture, NndumpError, Progress, StoredTensor, Tensor, TensorInfo, no_progress
 from nndump.core.wording import count
@@ -69,8 +68,7 @@ def _note_problems(capture: Capture, tensors: dict[str, StoredTensor], exporter:
         raise NndumpError(blocking[0] if blocking else f"{capture.path}: holds no tensors.")
     kept = {stored.path for stored in tensors.values()}
     for problem in problems:
-        # Beside a driver's dumps, an unreadable file under another name is a stray one.
-        if not (problem.path and is_tensor_file(problem.path) and (problem.blocking or parse_name(problem.path))):
+        if not (problem.path and is_tensor_file(problem.path)):
             exporter.warnings.append(problem.message)
         elif problem.path not in kept:
             exporter.errors.append(problem.message)

@@ -169,6 +169,10 @@ def _staged(directory: Path, replaced: Sequence[Path]) -> Iterator[Path]:
             path.unlink()
         for path in sorted(staging.iterdir()):
             path.replace(directory / path.name)
+    except NndumpError as error:
+        if not isinstance(cause := error.__cause__, OSError):
+            raise
+        raise NndumpError(f"{directory}: cannot be written: {cause.strerror or cause}.") from cause
     finally:
         shutil.rmtree(staging)
         if not existed:

@@ -1,11 +1,12 @@
 """Where a command's results, warnings, progress and errors go."""
 
+import io
 import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, TextIO
 
 import click
 
@@ -60,6 +61,8 @@ def progress_bar() -> Iterator["Progress"]:
 @contextmanager
 def exit_on_error() -> Iterator[None]:
     """Turn warnings and failures into one line each. Exit status 1 is left to mean `different`."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name need not exist in the locale's character set.
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_where, **_how: _complain("warning", message)
@@ -67,8 +70,6 @@ def exit_on_error() -> Iterator[None]:
     except (click.ClickException, click.exceptions.Exit):
         raise
     except BrokenPipeError:
-        # Python flushes stdout again as it exits, and would report the closed pipe then.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(2)
     except KeyboardInterrupt:
         _complain("error", "interrupted.")
@@ -78,6 +79,17 @@ def exit_on_error() -> Iterator[None]:
             raise
         _complain("error", _describe(error))
         sys.exit(2)
+    finally:
+        _flush_or_discard(sys.stdout)
+        _flush_or_discard(sys.stderr)
+
+
+def _flush_or_discard(stream: TextIO) -> None:
+    """Python flushes again as it exits, and would then report a closed pipe or a full disk with its own status."""
+    try:
+        stream.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _describe(error: Exception) -> str:
@@ -95,4 +107,5 @@ def _describe(error: Exception) -> str:
 def _complain(level: str, message: object) -> None:
     from nndump.report.terminal import printable
 
-    click.echo(f"{level}: {printable(message)}", err=True)
+    with suppress(OSError):  # With nowhere to say it, the exit status must still be the right one.
+        click.echo(f"{level}: {printable(message)}", err=True)

@@ -52,6 +52,7 @@ def command(
     from nndump.api.tensors import notes_on
     from nndump.formats.models import MODEL_SUFFIXES
     from nndump.report.tensor import tensor_json, tensor_text, title
+    from nndump.report.terminal import printable
 
     picking = any(option is not None for option in (layer, iteration, slot, output))
     if file.suffix.lower() in MODEL_SUFFIXES:
@@ -61,11 +62,13 @@ def command(
     info = tensor_info(dtype, scale, zero_point, shape)
     contents = read_contents(file, model, info)
     if picking and not contents.tensors:
-        raise click.UsageError(f"those options are for tensors, and {file} holds none.")
+        raise click.UsageError(f"those options are for tensors, and {printable(file)} holds none.")
     chosen, notes = select(file, contents.tensors, layer, slot, iteration) if picking else (list(contents.tensors), [])
     if len(chosen) != 1 or (contents.summaries and not picking):
         if output:
-            raise click.UsageError(f"{file} holds {len(chosen):,} tensors; pick the one to draw with --layer.")
+            raise click.UsageError(
+                f"{printable(file)} holds {len(chosen):,} tensors; pick the one to draw with --layer."
+            )
         return _show_many(file, contents, chosen, as_json)
 
     stored, tensor = chosen[0], chosen[0].load()
