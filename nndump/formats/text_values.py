@@ -13,7 +13,7 @@ from nndump.formats.hints import merged_info
 from nndump.formats.numbers import BadNumber, Numbers, read_numbers
 
 PRINTED_DIGITS = 6
-_ALWAYS_BELIEVED = 2**24  # A cut file may claim this many elements, however few it holds.
+_ALWAYS_BELIEVED = 2**20  # A cut file may claim this many elements, however few it holds.
 _MOST_CLAIMED_PER_VALUE = 16
 
 

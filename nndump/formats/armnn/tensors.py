@@ -38,7 +38,9 @@ def _shape(record: Record) -> tuple[int | None, ...] | None:
 def _quantization(record: Record) -> Quantization:
     scales, zero_point = record["quantizationScales"], record["quantizationOffset"]
     if scales is None or not scales.size:
-        return Quantization.per_tensor(record["quantizationScale"], zero_point)
+        scales = np.array([record["quantizationScale"]])
+    if not np.isfinite(scales).all():
+        raise NndumpError("a quantization scale is not finite")
     if scales.size == 1:
         return Quantization.per_tensor(float(scales[0]), zero_point)
     return Quantization(tuple(scales.tolist()), zero_point, record["quantizationDim"])

@@ -13,7 +13,7 @@ from nndump.core.limits import MAX_LAYERS
 from nndump.formats.dot.labels import Label, parse_label
 from nndump.formats.dot.scanning import Edge, Statements, shape_info
 
-_DEEPEST = 8  # The time that pydot takes doubles with each level of subgraphs.
+_DEEPEST = 4  # The time that pydot takes doubles with each level of subgraphs.
 _DEFAULTS = ("node", "edge", "graph")
 _QUOTED = r'"(?:[^"\\]|\\.)*"'
 
@@ -49,10 +49,10 @@ def _parse(path: Path, text: str) -> Any:
     import pydot
 
     depth = 0
-    for brace in re.findall(r"[{}]", re.sub(_QUOTED, "", text)):
+    for brace in re.findall(r"[{}]", re.sub(f"{_QUOTED}?", "", text, flags=re.DOTALL)):
         depth += 1 if brace == "{" else -1
         if depth > _DEEPEST:
-            raise FormatError(path, f"nests more than {_DEEPEST} levels deep.")
+            raise FormatError(path, f"nests more than {_DEEPEST} levels deep; is it a graph of a network?")
     # pydot prints a syntax error instead of raising it.
     with contextlib.redirect_stdout(io.StringIO()) as complaint, warnings.catch_warnings(action="ignore"):
         try:

@@ -14,6 +14,7 @@ from nndump.formats.log_lines import log_lines
 _OPENING = ("digraph Optimized {", 'node [shape="record"];')
 _NODE = re.compile(r'(\d{1,20}) \[label="\{(.*)', re.DOTALL)
 _EDGE = re.compile(r"(\d{1,20}) -> (\d{1,20})(?: \[label=< (\[[^\]]*\]) >\])?;")
+_BINARY = re.compile(r"[\x00-\x08\x0e-\x1f\ufffd]")
 _NODE_END = '}"];'
 
 
@@ -55,7 +56,7 @@ def scan_armnn(path: Path, text: str) -> Statements | None:
             elif line == "}":
                 return nodes, edges
             elif not line.startswith(("edge [", "//", "#")):
-                if texts[-1][1] == "}":
+                if texts[-1][1] == "}" and not _BINARY.search(line):
                     return None  # Whole, but edited by hand or by another tool.
                 if number < texts[-1][0]:
                     raise ValueError("it is neither a node nor an edge")

@@ -13,7 +13,7 @@ from nndump.formats.profiles.source import DECIMAL, Format, Source, cut_short
 
 _HEADER = re.compile(r"\[node type\]|node type\s*,")
 _ANY_CSV_HEADER = re.compile(r"node type.{1,30}first.{1,9}avg_ms|avg_ms.{1,9}first.{1,30}node type")
-_CSV_HEADER = re.compile(r"node type, ?(?:start, ?)?first, ?avg_ms, ?%, ?cdf%, ?mem KB, ?times called, ?name,*$")
+_CSV_HEADER = re.compile(r"nodetype,(?:start,)?first,avg_ms,%,cdf%,memKB,timescalled,name,*$")
 _GRAPH = re.compile(r"(Primary graph|Subgraph \(index: (\d{1,9})).*profile:")
 _TIMINGS = re.compile(rf"Timings \(microseconds\): count=(\d{{1,9}}) (?:.*avg=({DECIMAL}) |curr=({DECIMAL}))")
 _WALL = re.compile(rf"[Ii]nference timings in us: .*(?:Inference \(avg\)|no stats): ({DECIMAL})")
@@ -136,7 +136,7 @@ def _read(source: Source) -> Profile:
         raise source.error("is LiteRT's compiled-model summary, which is not supported; use benchmark_model's output.")
     # A name may hold any separator, so a row cannot be split into other columns than the known ones.
     for line in source.lines:
-        if line.ended and _ANY_CSV_HEADER.search(line.text) and not _CSV_HEADER.search(line.text):
+        if line.ended and _ANY_CSV_HEADER.search(line.text) and not _CSV_HEADER.search(line.text.replace(" ", "")):
             raise source.error(
                 "its columns, separator or quotes were changed; use it as benchmark_model wrote it.", line
             )

@@ -7,11 +7,12 @@ from nndump.core.profile import Profile, Run, Span
 from nndump.formats.profiles.source import INTEGER, Format, Source, cut_short
 from nndump.formats.profiles.tflm_log import event_span, events_profile, overflow_warnings
 
-_EVENTS_HEADER = re.compile(r'"?Event"?, ?"?Tag"?, ?"?Ticks', re.IGNORECASE)
-_TAGS_HEADER = re.compile(r'"?Unique Tag"?, ?"?Total ticks', re.IGNORECASE)
+_COMMA = r'"? {0,3}, {0,3}"? ?'
+_EVENTS_HEADER = re.compile(rf"Event{_COMMA}Tag{_COMMA}Ticks", re.IGNORECASE)
+_TAGS_HEADER = re.compile(rf"Unique Tag{_COMMA}Total ticks", re.IGNORECASE)
 # Tags are never quoted, and may hold commas.
-_EVENT = re.compile(rf'(?:^|\s)"?\d{{1,9}}"?, ?"?(.{{1,100}}?)"?, ?"?({INTEGER})"?$')
-_TAG = re.compile(rf'"?(total number of ticks|[^\s"]{{1,100}})"?, ?"?({INTEGER})"?$')
+_EVENT = re.compile(rf'(?:^|\s)"?\d{{1,9}}{_COMMA}([^"]{{1,100}}?){_COMMA}({INTEGER})"?,*$')
+_TAG = re.compile(rf'"?(total number of ticks|[^\s"]{{1,100}}){_COMMA}({INTEGER})"?,*$')
 
 
 def _read(source: Source) -> Profile:
@@ -27,6 +28,8 @@ def _read(source: Source) -> Profile:
             warnings.append(cut_short(line))
         elif inside and line.ended and (row := _EVENT.search(line.text)):
             events.append(event_span(row[1], row[2]))
+        elif inside and re.match(r'\s*"?\d+"?,', line.text):
+            warnings.append(f"line {line.number} does not end in a whole number of ticks, so it is left out.")
     return events_profile(FORMAT.name, source, events, {}, warnings, cut=bool(warnings))
 
 
