@@ -158,3 +158,13 @@ def test_without_weights_parameters_tell_swapped_siblings_apart(tmp_path):
     (concat,) = of_type(model, "Concat")
     dot = graphs.as_dot(tmp_path, model.replacing(replace(concat, inputs=concat.inputs[::-1])))
     assert [finding.evidence for finding in changes(model, dot)] == ["operands are swapped"]
+
+
+@pytest.mark.parametrize(("channels", "placed"), [(4, False), (6, True)])
+def test_a_partition_s_dot_is_placed_only_beyond_doubt(tmp_path, channels, placed):
+    net = Builder(0)
+    stem = net.conv(net.input(1, 8, 8, 3), channels, 1)
+    model = graph_of(tmp_path, net, net.conv(net.conv(stem, 4), 4))
+    part = Builder(1)
+    dot = graphs.as_dot(tmp_path, graph_of(tmp_path, part, part.conv(part.input(1, 8, 8, channels), 4)))
+    assert list(align(model, dot, partition=True).pairs) == [of_type(model, "Convolution2d")[1].id] * placed

@@ -11,6 +11,7 @@ from nndump.analysis.networks.outline import CROWD, SIDES, Node, Pair, inner, ne
 from nndump.analysis.networks.seeds import in_unique_places, seeds
 
 MOST_ANCHORS = 64  # Each costs a pass over the reference.
+_CLEAR_LEAD = 2.0  # In resemblance, what another shape costs.
 
 
 def match(reference: list[Node], candidate: list[Node], partition: bool) -> list[Pair]:
@@ -118,9 +119,17 @@ class _Matcher:
             if known := [node for node in part if often[getattr(node, mark)]]:
                 rarest = min(known, key=lambda node: often[getattr(node, mark)])
                 places = [node for node in reference if getattr(node, mark) == getattr(rarest, mark)]
-                beside = self._beside(rarest)
-                return [(max(places, key=lambda node: (node in beside, resemblance(node, rarest, 3))), rarest)]
+                return self._best_place(places, rarest)
         return []
+
+    def _best_place(self, places: list[Node], ours: Node) -> list[Pair]:
+        """A partition's DOT would be replayed with the weights of its place, so it gets none that is in doubt."""
+        beside = self._beside(ours)
+        places = [node for node in places if node in beside] or places
+        fits = {node: resemblance(node, ours, 3) + _CLEAR_LEAD * _reads_alike(node, ours) for node in places}
+        best, *rivals = sorted(places, key=lambda node: -fits[node])
+        from_dot = self.partition and not any(info.dtype for info in ours.layer.outputs)
+        return [] if from_dot and rivals and fits[best] - fits[rivals[0]] < _CLEAR_LEAD / 2 else [(best, ours)]
 
     def _beside(self, node: Node) -> set[Node]:
         """The reference's layers that share an operand with the partner of a layer that this one shares one with."""
@@ -142,6 +151,10 @@ class _Matcher:
         score = 4 * self._support(first, second, side) + (first.sizes == second.sizes)
         score += 0.75 * (first.layer.params.get("binding") == second.layer.params.get("binding"))
         return score + 0.5 * sum(not commutes(user.layer) for user in self._same_operand(first, second))
+
+
+def _reads_alike(first: Node, second: Node) -> bool:
+    return [source.sizes for source in first.before] == [source.sizes for source in second.before]
 
 
 def _untouched_parts(nodes: list[Node], paired: dict[Node, Node]) -> Iterator[list[Node]]:
