@@ -120,7 +120,11 @@ def _model_work(graph: Graph | None, runs: list[Run], notes: list[str]) -> tuple
         notes.append(f"its outputs take {printed} bytes and the model's {sizes}, so the model is not used.")
         return None, None
     if (cost := total_cost(graph, graph)) is None:
-        notes.append("the model hides its MACs in custom operators; pass it as it was before it was compiled.")
+        unknown = next(layer for layer in graph if total_cost(graph, [layer]) is None)
+        if unknown.type == "ethos-u":
+            notes.append("the model hides its MACs in custom operators; pass it as it was before it was compiled.")
+        else:
+            notes.append(f"the MACs of {unknown.label} are not known, so no total is given.")
     return cost or (None, None)
 
 

@@ -12,6 +12,7 @@ from nndump.capture.problems import reported
 from nndump.capture.raw_files import feature_map_tensors, named_tensor, runner_network
 from nndump.core import Capture, Graph, NndumpError, Problem, TensorInfo
 from nndump.core.wording import count, some
+from nndump.formats.files import refuse_altered_text
 from nndump.formats.masks import is_mask
 from nndump.formats.models import read_graph
 from nndump.formats.profiles.ethosu_tensors import is_feature_map_file
@@ -89,6 +90,8 @@ def _with_layer_values(capture: Capture, listing: Listing, named: Path | None, i
     networks, loose, problems = list(capture.networks), list(capture.loose), list(capture.problems)
     logs = index_logs(listing.logs, listing.layer_files, problems)
     if named and not logs:
+        if named.is_file():
+            refuse_altered_text(named)
         raise NndumpError(f"{named}: holds no layer values; name a log of Debug lines, or a -F folder.")
     dots = _other_dots(listing.others) if logs and networks else []
     for log in logs:

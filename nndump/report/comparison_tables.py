@@ -25,6 +25,9 @@ def tensor_table(result: NetworkResult, *, verbose: bool) -> Iterator[Renderable
         rows = [row for row in notable if id(row) in worst]
     if not rows:
         return
+    if not verbose and not any(row.metrics for row in result.tensors):
+        yield from (text(line, "dim") for line in _footnotes(result.tensors, result))
+        return
     titles = [">request" if result.candidate else ">iteration", "tensor", "verdict", ">mismatches", ">max error"]
     titles += [">steps", "at", ">SQNR dB", ">cosine", ">top-k"]
     yield filled_table(titles, [_tensor_cells(row) for row in rows])

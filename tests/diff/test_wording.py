@@ -61,3 +61,14 @@ def test_faults_that_were_undone_together_share_one_proof():
 def test_a_pass_says_that_the_output_is_nan(tmp_path):
     side = write(tmp_path / "a", {1: ([values(0)], [np.float32([1, np.nan])])})
     assert headline(nndump.diff(side, side)) == "The two sides agree, but both have NaN or infinity in Output0."
+
+
+def test_what_holds_for_both_sides_is_said_once():
+    warning = "Lstm #3 cannot be replayed."
+    assert different(warnings=(warning, f"in the reference, {warning}")).warnings == (warning,)
+
+
+def test_a_table_with_no_figures_gives_way_to_the_reason(tmp_path, cli):
+    side = shutil.copytree(SAMPLES / "float", tmp_path / "a", ignore=shutil.ignore_patterns("*Input*", "*.log"))
+    lines = cli("check", side).stdout.splitlines()
+    assert [line.strip() for line in lines[2:] if line.strip()] == ["Output0, requests 1-3: an input is missing."]
