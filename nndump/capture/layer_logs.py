@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nndump.capture.problems import reported
-from nndump.core import FormatError, Problem
+from nndump.core import Problem
 from nndump.formats.debug_log import Record, index_log
-from nndump.formats.files import refuse_altered_text
+from nndump.formats.files import how_it_starts
 
 TO_HALF = re.compile(r"convert_fp32_to_fp16-\d+-(.*)", re.DOTALL)
 _PLUMBING = re.compile(r"convert_\w+_to_\w+-\d+-|\[.*\(\d+\) -> .*\(\d+\) ?\]\Z", re.DOTALL)
@@ -57,9 +57,8 @@ def _index(path: Path, problems: list[Problem], *, needed: bool = False) -> list
     with reported(problems, path):
         records = index_log(path, problems)
         if not records:
-            with reported(problems, path, blocking=needed):
-                refuse_altered_text(path)
-                raise FormatError(path, "holds no layer values, so it is ignored.")
+            message = f"{path}: holds no layer values, so it is ignored. {how_it_starts(path)}"
+            problems.append(Problem(message, path, blocking=needed))
         if cut := [record for record in records if record.cut]:
             others = f", as are {len(cut) - 1:,} more" if len(cut) > 1 else ""
             message = f"{path}, byte {cut[0].start}: the record of layer #{cut[0].guid} is cut short{others}."

@@ -12,7 +12,7 @@ from nndump.capture.problems import reported
 from nndump.capture.raw_files import feature_map_tensors, named_tensor, runner_network
 from nndump.core import Capture, Graph, NndumpError, Problem, TensorInfo
 from nndump.core.wording import count, some
-from nndump.formats.files import refuse_altered_text
+from nndump.formats.files import how_it_starts
 from nndump.formats.masks import is_mask
 from nndump.formats.models import read_graph
 from nndump.formats.profiles.ethosu_tensors import is_feature_map_file
@@ -42,7 +42,8 @@ def _scan_file(path: Path, model: Path | None, info: TensorInfo | None) -> Captu
     if kind == "debug":
         capture = _with_layer_values(Capture(path), Listing(path.parent, logs=[path]), None, info)
         if not capture.loose:
-            raise NndumpError(f"{path}: holds no layer values; it is cut short, or not the output of Debug layers.")
+            cause = "holds no layer values; it is cut short, or not the output of Debug layers"
+            raise NndumpError(f"{path}: {cause}. {how_it_starts(path)}")
         return capture
     stored, doubts = dump_in_context(path, info)
     if model and not stored:
@@ -90,9 +91,8 @@ def _with_layer_values(capture: Capture, listing: Listing, named: Path | None, i
     networks, loose, problems = list(capture.networks), list(capture.loose), list(capture.problems)
     logs = index_logs(listing.logs, listing.layer_files, problems)
     if named and not logs:
-        if named.is_file():
-            refuse_altered_text(named)
-        raise NndumpError(f"{named}: holds no layer values; name a log of Debug lines, or a -F folder.")
+        way_out = how_it_starts(named) if named.is_file() else "Name a log of Debug lines, or a -F folder."
+        raise NndumpError(f"{named}: holds no layer values. {way_out}")
     dots = _other_dots(listing.others) if logs and networks else []
     for log in logs:
         networks, unassigned = attach_layer_values(networks, log, dots, info, problems)

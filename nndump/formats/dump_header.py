@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nndump.core import FormatError
-from nndump.formats.files import refuse_altered_text
+from nndump.formats.files import how_it_starts
 from nndump.formats.hints import checked_shape
 
 HEAD_BYTES = 4096
@@ -45,8 +45,7 @@ class Header:
 def parse_header(path: Path, head: bytes) -> Header:
     """From the first HEAD_BYTES of the file."""
     if not (counted := _COUNT.match(head)):
-        refuse_altered_text(path)
-        raise FormatError(path, _why_no_header(head), "line 1")
+        raise FormatError(path, _why_no_header(path, head), "line 1")
     if not (shaped := _SHAPE.match(head, counted.end())):
         raise FormatError(path, "has no whole '# Shape' or '# Dimensions' line; it is cut short or damaged.", "line 2")
     if not shaped[2]:
@@ -58,7 +57,7 @@ def parse_header(path: Path, head: bytes) -> Header:
     return Header(shape, shaped[1].lower() == b"dimensions", shaped.end())
 
 
-def _why_no_header(head: bytes) -> str:
+def _why_no_header(path: Path, head: bytes) -> str:
     if refusal := _REFUSAL.search(head):
         reason = refusal[1].decode(errors="replace").strip()
         if refusal[2] and int(refusal[2]) in _TYPE_NUMBERS:
@@ -66,8 +65,7 @@ def _why_no_header(head: bytes) -> str:
         return f"the driver wrote no values: Cannot dump tensor elements: {reason}."
     if not head.strip():
         return "is empty; the tensor's shape was unknown to the driver, or the driver was killed before writing it."
-    start = b"".join(head.strip()[:40].splitlines()[:1]).decode(errors="replace")
-    return f"starts with {start!r}, not '# Number of elements N'; it is not a dump, or it is cut short."
+    return f"lacks the line '# Number of elements N', so it is not a dump, or is cut short. {how_it_starts(path)}"
 
 
 def header_text(shape: tuple[int, ...], legacy: bool) -> bytes:

@@ -9,7 +9,6 @@ import numpy as np
 
 from nndump.core import DataType, FormatError, NndumpError, Tensor, TensorInfo
 from nndump.core.limits import MAX_ELEMENTS
-from nndump.formats.files import refuse_altered_text
 from nndump.formats.hints import fitted_shape
 from nndump.formats.text_values import Text, Values, as_tensor, padded
 
@@ -22,7 +21,6 @@ _SHORTEST_LABEL = re.compile(rb"[^\r\n]{0,1000}?: ")
 
 def read_output(path: Path, info: TensorInfo | None = None) -> Tensor:
     """A -w file from any release, or an input file. Neither has a shape, so without `info` the tensor is flat."""
-    refuse_altered_text(path)
     text = path.read_bytes()
     if values := _from_characters(text, info):
         return as_tensor(path, values, padded(path, values, fitted_shape(path, values.found, info)), info, [])

@@ -1,15 +1,13 @@
 """Reading text, and writing files so that nothing is lost."""
 
-import codecs
 import os
-import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from nndump.core import FormatError, NndumpError
+from nndump.core import NndumpError
 
 
 def read_text(path: Path) -> str:
@@ -17,16 +15,11 @@ def read_text(path: Path) -> str:
     return path.read_text(encoding="utf-8-sig", errors="replace")
 
 
-def refuse_altered_text(path: Path) -> None:
-    """Name the two ways in which a file that looks right in an editor cannot be read."""
+def how_it_starts(path: Path) -> str:
+    """Ends an error about text, which may look right in an editor and still not be what a reader takes."""
     with path.open("rb") as file:
-        head = file.read(4096)
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise FormatError(
-            path, "is UTF-16, as `>` writes in Windows PowerShell 5; use `adb pull`, or save it as UTF-8."
-        )
-    if re.search(rb'#\xc2\xa0Number|\{\xc2\xa0"layer', head):
-        raise FormatError(path, "has no-break spaces, as text copied from a web page does; make them plain spaces.")
+        start = repr(file.readline(32)).removeprefix("b")
+    return f"It starts with {start}; text must be UTF-8, not UTF-16."
 
 
 def refuse_overwrite(path: Path, force: bool) -> None:

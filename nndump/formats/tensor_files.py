@@ -9,7 +9,6 @@ from nndump.core.wording import count
 from nndump.formats.debug_log import Record, index_log, read_record
 from nndump.formats.dump import read_dump, read_dump_header
 from nndump.formats.executenetwork import read_output
-from nndump.formats.files import refuse_altered_text
 from nndump.formats.hints import merged_info
 from nndump.formats.masks import is_mask, mask_path
 from nndump.formats.npy import index_npz, read_npy, read_npy_header
@@ -55,8 +54,6 @@ def tensor_format(path: Path) -> str:
         if head.removeprefix(b"\xef\xbb\xbf").startswith(signature):
             return name
     named = SUFFIXES.get(_suffix(path))
-    if named in ("debug", "executenetwork"):
-        refuse_altered_text(path)
     return "debug" if named in (None, "executenetwork") and b'{ "layer' in head else named or "raw"
 
 

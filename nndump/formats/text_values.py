@@ -81,7 +81,8 @@ class Text:
         if dtype and not dtype.is_float and looks_like_number:
             return FormatError(self.path, _misfit(error.token, dtype), f"byte {error.offset}")
         wanted = "an integer" if dtype and not dtype.is_float else "a number"
-        return FormatError(self.path, f"{error.token!r} is not {wanted}; is the file damaged?", f"byte {error.offset}")
+        cause = f"{error.token!r} is not {wanted}; is the file damaged, or not UTF-8?"
+        return FormatError(self.path, cause, f"byte {error.offset}")
 
 
 def _misfit(token: str, dtype: DataType) -> str:

@@ -210,6 +210,6 @@ def test_a_rerun_under_executenetwork_is_read_back(tmp_path, inferences):
 def test_a_log_in_utf_16_names_the_cause(tmp_path):
     log = shutil.copytree(SAMPLES / "int8", tmp_path / "a") / "layers.log"
     log.write_text(log.read_text(), encoding="utf-16")
-    assert any("is UTF-16" in warning for warning in nndump.check(log.parent).warnings)
-    with pytest.raises(nndump.NndumpError, match="is UTF-16"):
+    assert any("not UTF-16" in warning for warning in nndump.check(log.parent).warnings)
+    with pytest.raises(nndump.NndumpError, match="not UTF-16"):
         nndump.check(SAMPLES / "int8", layers=log)

@@ -88,12 +88,12 @@ def test_a_mutated_model_that_still_loads(cli, small, tmp_path, seed):
         assert result.json or (result.exit_code, result.stderr.count("\n")) == (2, 1)
 
 
-@pytest.mark.parametrize("scale", [math.nan, math.inf])
-def test_a_scale_that_is_not_finite(cli, tmp_path, scale):
+@pytest.mark.parametrize("scale", [math.nan, math.inf, -1])
+def test_an_impossible_scale(cli, tmp_path, scale):
     model = copied("int8", tmp_path / "dump") / "0_network.armnn"
     model.write_bytes(model.read_bytes().replace(struct.pack("<f", 1 / 256), struct.pack("<f", scale)))
     result = cli("check", model.parent)
-    assert (result.exit_code, "scale is not finite" in result.stderr) == (2, True)
+    assert (result.exit_code, "scale is negative or not finite" in result.stderr) == (2, True)
 
 
 def test_a_model_that_kills_litert(cli, tmp_path):

@@ -41,15 +41,15 @@ def test_a_resaved_directory(cli, tmp_path, way):
 @pytest.mark.parametrize(
     ("command", "name", "encoding", "cause"),
     [
-        ("show", "0_1.dump_Input0.dump", "utf-16", "UTF-16"),
-        ("show", "0_networkgraph.dot", "utf-16", "UTF-16"),
-        ("show", "layers.log", "utf-16", "UTF-16"),
-        ("profile", "0_profiling.json", "utf-16", "UTF-16"),
-        ("show", "0_1.dump_Input0.dump", "utf-8", "no-break spaces"),
-        ("show", "layers.log", "utf-8", "no-break spaces"),
+        ("show", "0_1.dump_Input0.dump", "utf-16", r"\xff\xfe"),
+        ("show", "0_networkgraph.dot", "utf-16", r"\xff\xfe"),
+        ("show", "layers.log", "utf-16", r"\xff\xfe"),
+        ("profile", "0_profiling.json", "utf-16", r"\xff\xfe"),
+        ("show", "0_1.dump_Input0.dump", "utf-8", r"\xc2\xa0"),
+        ("show", "layers.log", "utf-8", r"\xc2\xa0"),
     ],
 )
-def test_text_that_only_looks_right_gets_its_cause(cli, tmp_path, command, name, encoding, cause):
+def test_text_that_only_looks_right_is_quoted(cli, tmp_path, command, name, encoding, cause):
     text = (SAMPLES / "int8" / name).read_text(encoding="utf-8")
     (tmp_path / name).write_text(text.replace(" ", "\N{NO-BREAK SPACE}"), encoding=encoding)
     result = cli(command, tmp_path / name)

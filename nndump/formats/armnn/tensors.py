@@ -39,8 +39,8 @@ def _quantization(record: Record) -> Quantization:
     scales, zero_point = record["quantizationScales"], record["quantizationOffset"]
     if scales is None or not scales.size:
         scales = np.array([record["quantizationScale"]])
-    if not np.isfinite(scales).all():
-        raise NndumpError("a quantization scale is not finite")
+    if not all(0 <= scale < math.inf for scale in scales.tolist()):
+        raise NndumpError("a quantization scale is negative or not finite")
     if scales.size == 1:
         return Quantization.per_tensor(float(scales[0]), zero_point)
     return Quantization(tuple(scales.tolist()), zero_point, record["quantizationDim"])

@@ -12,6 +12,7 @@ from nndump.core import FormatError
 from nndump.core.limits import MAX_LAYERS
 from nndump.formats.dot.labels import Label, parse_label
 from nndump.formats.dot.scanning import Edge, Statements, shape_info
+from nndump.formats.files import how_it_starts
 
 _DEEPEST = 4  # The time that pydot takes doubles with each level of subgraphs.
 _DEFAULTS = ("node", "edge", "graph")
@@ -62,7 +63,8 @@ def _parse(path: Path, text: str) -> Any:
     if graphs:
         return graphs[0]
     line = re.search(r"\(line:(\d+),", complaint.getvalue())
-    raise FormatError(path, "is not a graph in the DOT language.", f"line {line[1]}" if line else None)
+    cause = f"is not a graph in the DOT language. {how_it_starts(path)}"
+    raise FormatError(path, cause, f"line {line[1]}" if line else None)
 
 
 def _subgraphs(graph: Any) -> Iterator[Any]:

@@ -10,14 +10,13 @@ from nndump.formats.armnn.descriptors import with_positive_axes
 from nndump.formats.dot.foreign import parse_foreign
 from nndump.formats.dot.labels import Label
 from nndump.formats.dot.scanning import Edge, scan_armnn
-from nndump.formats.files import read_text, refuse_altered_text
+from nndump.formats.files import read_text
 
 _UNKNOWN = TensorInfo(None)
 _MANY_OUTPUTS = re.compile(r"Splitter|Switch|DetectionPostProcess|PreCompiled|StandIn|Fused|\w*Lstm")
 
 
 def read_dot(path: Path) -> Graph:
-    refuse_altered_text(path)
     text = read_text(path)
     if not text.strip():
         raise FormatError(path, "is empty; the driver was probably stopped before it wrote the graph.")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nndump.core import Graph, NndumpError, limits
 from nndump.core.profile import Profile
-from nndump.formats.files import refuse_altered_text
+from nndump.formats.files import how_it_starts
 from nndump.formats.profiles import (
     armnn,
     armnn_table,
@@ -52,14 +52,15 @@ def read_profile(path: Path, format_name: str | None = None, model: Graph | None
     source = Source(path, model)
     if not path.stat().st_size:
         raise source.error(f"is empty; the known profile formats are {known}.")
-    refuse_altered_text(path)
     form = (
         FORMATS[format_name.lower()]
         if format_name
         else next((f for f in FORMATS.values() if f.recognises(source)), None)
     )
     if form is None:
-        raise source.error(f"is no profile that nndump recognises; the known formats are {known}.")
+        raise source.error(
+            f"is no profile that nndump recognises; the known formats are {known}. {how_it_starts(path)}"
+        )
     profile = form.read(source)
     # Without a word from the reader, no runs means that the file is something else, or is cut short.
     if not profile.runs and "iterations" not in profile.details:
