@@ -118,7 +118,7 @@ def test_names_stay_text(cli, tmp_path, monkeypatch):
         ("show", f"{folder}/0_layers.log", "-o", "many.png"),
         ("check", folder, "-v", "--budget", 0, "--csv", "check.csv", "--table", "layers", "--junit", "check.xml"),
         ("profile", folder, "--csv", "profile.csv"),
-        ("graph", folder, "-o", "graph.svg"),
+        ("graph", folder, "-o", "graph.dot"),
         ("convert", folder, "arrays"),
         ("convert", folder, "rerun", "--to", "executenetwork"),
         ("rename", folder),

@@ -1,5 +1,6 @@
 """A Graph as styled DOT."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ _FONT = "Arial"
 _SYMMETRIC = ("Addition", "Multiplication", "Maximum", "Minimum")
 _MANY = 2000  # Layers past which layout gives up some neatness for speed.
 _PLACING_PASSES = 30  # Each takes time that grows with the layers, and by default so does their number.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # Printing the file would send these to the terminal.
 
 
 def to_dot(
@@ -54,7 +56,7 @@ def to_dot(
         fill = mark.fill or fills.get(layer.backend or "", colors.NEUTRAL)
         outline = mark.outline or (colors.INK if layer.id == around else None)
         # The comments let `read_dot` read this file back.
-        comment = _quoted(writer.node_label(graph, layer, names[layer.id]).replace("\\", "\\\\").replace("\0", ""))
+        comment = _quoted(_CONTROL.sub("", writer.node_label(graph, layer, names[layer.id])).replace("\\", "\\\\"))
         dot.add_node(pydot.Node(str(names[layer.id]), **_node(layer, Mark(fill, mark.note, outline)), comment=comment))
     column = columns(layers) if folded else {layer.id: 0 for layer in layers}
     _Edges(dot, graph, names, column).add(layers)
