@@ -97,7 +97,8 @@ def _shapes_agree(graph: Graph, request: Request) -> bool:
 def _between(model: Graph, inputs: Sequence[Port | None], outputs: Sequence[Port | None]) -> Graph | None:
     """The layers that lead from these tensors to those, as a network of their own."""
     sources, targets = [port for port in inputs if port], [port for port in outputs if port]
-    if not targets or len(set(sources)) < len(inputs) or len(targets) < len(outputs):
+    # A DOT states no slots, so it may give one port for two outputs of a Splitter.
+    if not targets or len(set(sources)) < len(inputs) or len(set(targets)) < len(outputs):
         return None
     first = max(layer.id for layer in model) + 1
     ends = [

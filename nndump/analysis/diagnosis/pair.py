@@ -18,7 +18,7 @@ from nndump.analysis.diagnosis.precision import beyond_precision, least_healthy_
 from nndump.analysis.diagnosis.ruling import Evidence, rule, with_other_inputs
 from nndump.analysis.diagnosis.sides import Sides
 from nndump.analysis.networks import align
-from nndump.analysis.results import Finding, NetworkResult, Verdict
+from nndump.analysis.results import Cause, Finding, NetworkResult, Verdict
 from nndump.core import FloatArray, Network, Port, Progress, Request, no_progress
 
 _SAMPLED = 4  # Requests on which two networks' precision is compared.
@@ -131,7 +131,8 @@ class _Diagnosis:
         for theirs, ours in [pair for pair in self.requests if pair[1].number not in self.other_inputs][-_SAMPLED:]:
             seen = Observation(sides.reference, theirs), Observation(sides.candidate, ours)
             if gap := beyond_precision(*seen, sides.alignment):
-                return replace(gap, requests=tuple(request.number for _, request in self.requests))
+                everywhere = tuple(request.number for _, request in self.requests)
+                return replace(gap, requests=(ours.number,) if gap.cause is Cause.INPUT else everywhere)
         return None
 
 

@@ -40,6 +40,16 @@ def beyond_precision(reference: Observation, candidate: Observation, alignment: 
         coarse, fine, ports = candidate, reference, dict(alignment.ports)
     if _within_precision(coarse, fine, ports, ends):
         return None
+    for index, layer in enumerate(coarse.graph.inputs):
+        info, reading = layer.outputs[0], fine.inputs.get(ports.get(Port(layer.id), Port(-1)))
+        low, high = info.real_range
+        if (
+            reading
+            and info.step
+            and not low - info.step <= reading.values.min() <= reading.values.max() <= high + info.step
+        ):
+            span = f"{reading.values.min():.4g} to {reading.values.max():.4g}"
+            return Finding(Cause.INPUT, f"in Input{index}, values of {span} were clipped to {low:.4g} to {high:.4g}")
     evidence = "each side follows from its own network, but the networks differ by more than their precision explains"
     return Finding(Cause.UNKNOWN, evidence)
 

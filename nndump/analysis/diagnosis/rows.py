@@ -29,7 +29,8 @@ def output_rows(seen: Observation, unchecked: Container[int], observe: Observe) 
         if index not in seen.outputs:
             yield port, row(Verdict.INCOMPLETE, note="unreadable" if stored else "no dump")
             continue
-        if port not in replayed.values or (port.layer in unchecked and seen.is_logged(index)):
+        reached = port in replayed.values and replayed.values[port].shape == seen.outputs[index].values.shape
+        if not reached or (port.layer in unchecked and seen.is_logged(index)):
             lacking = len(seen.inputs) < len(seen.graph.inputs)
             yield port, row(Verdict.INCOMPLETE, note="an input is missing" if lacking else "a layer cannot be replayed")
             continue

@@ -39,7 +39,7 @@ def check_network(network: Network, source: Source | None, effort: Effort) -> Ne
     if not own_model and source:
         network = borrow(source.graph, network) or network
     if not has_model(network):
-        cause = f"no part of {source.path} fits its dumps" if source else "name its .tflite with --model"
+        cause = f"no one part of {source.path} fits its dumps" if source else "name its .tflite with --model"
         warnings.append(f"network {network.id} has no usable .armnn, so there is nothing to replay; {cause}.")
         return NetworkResult(None, network, Verdict.INCOMPLETE, RULE, warnings=tuple(warnings), lacks_data=True)
 

@@ -14,6 +14,7 @@ from nndump.analysis.diagnosis.segments import Segment, stored_info
 from nndump.analysis.results import Verdict
 from nndump.analysis.tensors.metrics import Mask, absolute_error
 from nndump.core import DataType, FloatArray, Layer, Port, TensorInfo
+from nndump.core.wording import bracketed
 from nndump.replay.executor import Replay, replay
 from nndump.replay.jitter import Jitter, last_place
 from nndump.replay.unquantized import unquantized
@@ -51,6 +52,10 @@ class Trial:
             # The model asked for float32, so overflow in float16 is a fault to find and not the thing to expect.
             layers = tuple(replace(layer, half=False) for layer in layers)
             result = replay(layers, given)
+        for port, reading in self.observed.items():
+            if port in result.values and (shape := result.values[port].shape) != reading.values.shape:
+                del result.values[port]
+                result.unsupported[port.layer] = f"it gives shape {bracketed(shape)}, and the device another"
         return layers, result
 
     @property

@@ -116,7 +116,7 @@ def skipped_tail(layer: Layer, graph: Graph) -> Iterator[Mistake]:
     channels = weights.shape[-1]
     for left in sorted({1, channels % 4, channels % 8, channels % 16} - {0, channels}):
         data = weights.data.copy()
-        data[..., -left:] = quantization.zero_point if quantization else 0
+        data[..., -left:] = np.clip(quantization.zero_point, *weights.dtype.limits) if quantization else 0
         evidence = f"the sum leaves out the last {left} of {channels} input channels"
         yield Mistake(Cause.WEIGHTS, evidence, _stored_as(layer, data), rare=True)
 
