@@ -103,7 +103,7 @@ def _findings_of(trials: Sequence[Trial], guess: Guess) -> list[Finding]:
 def _from_values(trials: Sequence[Trial], port: Port) -> Finding | None:
     """A cause that shows in the values themselves, such as a gain or a layout."""
     index = trials[0].targets.index(port)
-    whole = [trial for trial in trials if trial.observed[port].missing is None]
+    whole = [trial for trial in trials if trial.failed and trial.observed[port].missing is None]
     if not whole:
         return None
 

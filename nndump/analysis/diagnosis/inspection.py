@@ -171,7 +171,9 @@ class _Inspector:
         doubts = [d for d in doubts if not d.follows_log or self.spoiled[d.request.number].isdisjoint(place.layers)]
         if not doubts:
             return []
-        trials = self._trials(place, doubts)
+        # A mistake is made in every request, so those that stay inside the band are evidence too.
+        inside = [doubt for doubt in self.doubts[place] if failed and not doubt.failed]
+        trials = self._trials(place, doubts + inside)
         if failed:
             found, warnings = explain_failure(trials, self.effort)
             self.warnings += warnings
@@ -188,7 +190,7 @@ class _Inspector:
 
     def _trials(self, place: _Place, doubts: Sequence[_Doubt]) -> list[Trial]:
         """The trials again, for the few requests that show the error best. A warm-up's zeros show little."""
-        telling = sorted(doubts, key=lambda doubt: (doubt.request.warmup, -doubt.error))[:_STUDIED]
+        telling = sorted(doubts, key=lambda doubt: (not doubt.failed, doubt.request.warmup, -doubt.error))[:_STUDIED]
         seen = [(self.observe(doubt.request), doubt.segment) for doubt in telling]
         trials = [one.layer_trial(segment) if place.logged else one.output_trial for one, segment in seen]
         return [trial for trial in trials if trial]
