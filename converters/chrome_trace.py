@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nndump.analysis.timing_results import LayerTime, Timing
+from nndump.analysis.timing.results import LayerTime, Timing
 from nndump.api.converters import Converter
 from nndump.core.profile import PER_SECOND, Run, Span
 from nndump.formats.files import atomic_write

@@ -5,7 +5,7 @@ import io
 from pathlib import Path
 
 from nndump.analysis.results import Comparison
-from nndump.analysis.timing_results import Timing
+from nndump.analysis.timing.results import Timing
 from nndump.api.converters import Converter
 from nndump.core.wording import bracketed
 from nndump.formats.files import atomic_write

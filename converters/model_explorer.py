@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nndump.analysis.placing import bound_layers, drawn_layer, relative, tensor_error, timed_layer
 from nndump.analysis.results import Comparison, NetworkResult
-from nndump.analysis.timing_results import Timing
+from nndump.analysis.timing.results import Timing
 from nndump.api.converters import Converter
 from nndump.api.exporting import network_timings
 from nndump.core import Graph, Layer, NndumpError

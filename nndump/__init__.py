@@ -25,7 +25,7 @@ _HOMES = {
     "Recorder": "capture.recorder",
     "Tensor": "core",
     "TensorInfo": "core",
-    "Timing": "analysis.timing_results",
+    "Timing": "analysis.timing.results",
     "Verdict": "analysis.results",
     "check": "api.checking",
     "convert": "api.converting",
@@ -80,7 +80,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from nndump.analysis.results import Cause, Comparison, Finding, Verdict
-    from nndump.analysis.timing_results import Timing
+    from nndump.analysis.timing.results import Timing
     from nndump.api.captures import open, rename
     from nndump.api.checking import check
     from nndump.api.converters import Converter

@@ -3,7 +3,7 @@
 import math
 
 from nndump.analysis.results import LayerRef, LayerResult, NetworkResult, TensorResult
-from nndump.analysis.timing_results import LayerTime, Timing
+from nndump.analysis.timing.results import LayerTime, Timing
 from nndump.core import Graph, Layer
 from nndump.core.graph import MOVES
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
-from nndump.analysis.compare import compare_captures
+from nndump.analysis.comparing.captures import compare_captures
 from nndump.analysis.results import Comparison, NetworkResult
 from nndump.analysis.tensors.borrowing import borrow
 from nndump.analysis.tensors.tolerance import Tolerance
@@ -53,7 +53,7 @@ def diff(
 
 def _with_model(result: NetworkResult, path: Path) -> NetworkResult:
     """Where neither side has a model, the reference is taken to have run this one."""
-    from nndump.analysis.diagnosis import borrowing, judging
+    from nndump.analysis.diagnosis import judging, lending
 
     reference, candidate = result.reference, result.candidate
     if not reference or not candidate or not result.requests:
@@ -62,7 +62,7 @@ def _with_model(result: NetworkResult, path: Path) -> NetworkResult:
         return result
     theirs, ours = zip(*result.requests, strict=True)
     model = read_graph(path)
-    lent = None if model.structure_only else borrowing.borrow(model, replace(reference, requests=theirs))
+    lent = None if model.structure_only else lending.borrow(model, replace(reference, requests=theirs))
     if lent is None:
         return replace(result, warnings=(*result.warnings, f"{path}: does not fit network {reference.id}'s tensors."))
     return replace(result, reference=lent, requests=tuple(zip(lent.requests, ours, strict=True)))

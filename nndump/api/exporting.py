@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 
 from nndump.analysis.results import Comparison
-from nndump.analysis.timing_results import Timing
+from nndump.analysis.timing.results import Timing
 from nndump.api.converters import find_converter
 from nndump.api.destinations import refuse_inputs
 from nndump.api.profiling import profile_network

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Literal
 
 from nndump.analysis.results import NetworkResult
-from nndump.analysis.timing import analyse
-from nndump.analysis.timing_results import Timing
+from nndump.analysis.timing.results import Timing
+from nndump.analysis.timing.summary import analyse
 from nndump.api.checking import check
 from nndump.api.destinations import refuse_inputs
 from nndump.api.diffing import diff

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 
-from nndump.analysis.timing import analyse
-from nndump.analysis.timing_changes import compare, same_network
-from nndump.analysis.timing_results import Timing
+from nndump.analysis.timing.changes import compare, same_network
+from nndump.analysis.timing.results import Timing
+from nndump.analysis.timing.summary import analyse
 from nndump.capture.directory import read_networks
 from nndump.capture.join import join
 from nndump.capture.listing import find_listing, list_directory

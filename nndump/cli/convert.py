@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from nndump.cli.output import emit, force_option, json_option, progress_bar
-from nndump.cli.typing_options import tensor_info, tensor_options
+from nndump.cli.tensor_options import tensor_info, tensor_options
 
 
 @click.command("convert")

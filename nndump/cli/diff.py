@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from nndump.cli.comparing import Reporting, comparing_options
-from nndump.cli.typing_options import tensor_info, tensor_options
+from nndump.cli.tensor_options import tensor_info, tensor_options
 
 PRESETS = ("cts", "cts-fp16", "cts-mobilenet", "strict", "medium", "relaxed", "conv", "small-graph", "large-graph")
 _PATH = click.Path(path_type=Path)

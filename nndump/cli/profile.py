@@ -49,7 +49,7 @@ def command(
 
     Exit status: 1 past --fail-over; 2 on an error, or if --fail-over has no complete run to judge.
     """
-    from nndump.analysis.timing_results import Timing
+    from nndump.analysis.timing.results import Timing
     from nndump.api.profiling import profile
     from nndump.report.profile.document import profile_json
     from nndump.report.profile.text import profile_text

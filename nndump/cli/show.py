@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from nndump.cli.output import emit, force_option, json_option
-from nndump.cli.typing_options import tensor_info, tensor_options
+from nndump.cli.tensor_options import tensor_info, tensor_options
 
 if TYPE_CHECKING:
     from nndump.api.showing import Contents

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from nndump.analysis.placing import bound_layers, drawn_layer, relative, tensor_error
 from nndump.analysis.results import NetworkResult
-from nndump.analysis.timing_results import Timing
+from nndump.analysis.timing.results import Timing
 from nndump.core import Graph, Layer
 from nndump.report import colors
 from nndump.report.drawing import Key, Mark, backend_keys

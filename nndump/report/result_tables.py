@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from nndump.analysis.results import Comparison, LayerRef, Metrics
-from nndump.analysis.timing_results import GroupTime, Spread, Timing
+from nndump.analysis.timing.results import GroupTime, Spread, Timing
 from nndump.core import NndumpError
 from nndump.core.wording import ranges
 

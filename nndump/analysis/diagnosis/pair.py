@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import pairwise
 
-from nndump.analysis.diagnosis.borrowing import borrow, dumped_in_float
 from nndump.analysis.diagnosis.contrast import contrast
 from nndump.analysis.diagnosis.effects import Effects, weigh_changes
 from nndump.analysis.diagnosis.effort import Effort
 from nndump.analysis.diagnosis.findings import besides, described
 from nndump.analysis.diagnosis.inspection import Inspection, remeasured
 from nndump.analysis.diagnosis.judging import has_model, judge
+from nndump.analysis.diagnosis.lending import borrow, dumped_in_float
 from nndump.analysis.diagnosis.observing import Observation
 from nndump.analysis.diagnosis.precision import beyond_precision, least_healthy_sqnr
 from nndump.analysis.diagnosis.ruling import Evidence, rule, with_other_inputs

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from nndump.analysis.diagnosis import delegating
-from nndump.analysis.diagnosis.borrowing import borrow
 from nndump.analysis.diagnosis.effects import Effects, weigh_changes
 from nndump.analysis.diagnosis.effort import Effort
 from nndump.analysis.diagnosis.findings import besides, reaches
 from nndump.analysis.diagnosis.inspection import Inspection, remeasured
 from nndump.analysis.diagnosis.judging import has_model, judge
+from nndump.analysis.diagnosis.lending import borrow
 from nndump.analysis.diagnosis.observing import Observation
 from nndump.analysis.diagnosis.rows import RULE, settled
 from nndump.analysis.networks import align

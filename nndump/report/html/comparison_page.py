@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from nndump.analysis.results import Cause, Comparison, Finding, Verdict
-from nndump.analysis.timing_results import Timing
+from nndump.analysis.timing.results import Timing
 from nndump.report.comparison_words import blamed, details, layer_name, statement
 from nndump.report.html.network_bench import NetworkBench, by_severity
 from nndump.report.html.parts import Cell, Claim, Listing, Page, Section, Target, filled

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from nndump.analysis.placing import timed_layer
-from nndump.analysis.timing_results import Change, GroupTime, LayerTime, Spread, Timing
+from nndump.analysis.timing.results import Change, GroupTime, LayerTime, Spread, Timing
 from nndump.core import Graph
 from nndump.core.wording import count
 from nndump.report.html.layers import drawing, layer_items, layer_key

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from nndump.analysis.timing_results import GroupTime, LayerTime, Regression, Timing
+from nndump.analysis.timing.results import GroupTime, LayerTime, Regression, Timing
 from nndump.core.profile import Counter, Run, Span
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 
-from nndump.analysis.timing_results import Change, GroupTime, LayerTime, Spread, Timing
+from nndump.analysis.timing.results import Change, GroupTime, LayerTime, Spread, Timing
 from nndump.core import TensorInfo
 from nndump.core.wording import shortened
 from nndump.report.profile.figures import amount, bar, duration, percent

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from nndump.analysis.timing_results import Regression, Timing
+from nndump.analysis.timing.results import Regression, Timing
 from nndump.core.wording import count, some
 from nndump.report.profile.figures import amount, duration, percent
 from nndump.report.profile.tables import change_table, group_table, layer_detail_table, layer_table, short, whole

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from nndump.analysis.compare_networks import summarize
-from nndump.analysis.compare_requests import explained, merged
-from nndump.analysis.compare_tensors import Outcome, TensorPair, compare_all
-from nndump.analysis.pairing_loose import Loose, pair_loose
+from nndump.analysis.comparing.networks import summarize
+from nndump.analysis.comparing.requests import explained, merged
+from nndump.analysis.comparing.tensors import Outcome, TensorPair, compare_all
+from nndump.analysis.pairing.loose import Loose, pair_loose
 from nndump.analysis.results import Cause, Finding, LayerRef, LayerResult, Metrics, NetworkResult, Verdict
 from nndump.analysis.tensors.borrowing import borrow
 from nndump.analysis.tensors.tolerance import Tolerance

@@ -2,11 +2,11 @@
 
 import statistics
 
-from nndump.analysis.timing_costs import total_cost
-from nndump.analysis.timing_counters import median_counters
-from nndump.analysis.timing_join import Join, Match
-from nndump.analysis.timing_results import LayerTime
-from nndump.analysis.timing_units import Units
+from nndump.analysis.timing.costs import total_cost
+from nndump.analysis.timing.counters import median_counters
+from nndump.analysis.timing.join import Join, Match
+from nndump.analysis.timing.results import LayerTime
+from nndump.analysis.timing.units import Units
 from nndump.core import Graph
 from nndump.core.profile import Run, Span
 

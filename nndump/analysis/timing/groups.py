@@ -4,8 +4,8 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from nndump.analysis.timing_results import GroupTime, LayerTime, Spread
-from nndump.analysis.timing_units import Units
+from nndump.analysis.timing.results import GroupTime, LayerTime, Spread
+from nndump.analysis.timing.units import Units
 from nndump.core.profile import Run
 
 _OVERHEAD = {"copy": "copies", "conversion": "conversions", "debug": "Debug layers"}

@@ -7,8 +7,8 @@ from functools import cache
 import numpy as np
 
 from nndump.analysis.networks import align
-from nndump.analysis.pairing import best_pairs
-from nndump.analysis.pairing_requests import match_inputs, without_warmup
+from nndump.analysis.pairing.choosing import best_pairs
+from nndump.analysis.pairing.requests import match_inputs, without_warmup
 from nndump.analysis.tensors.fingerprint import alike, read_fingerprint
 from nndump.core import Network, Request, StoredTensor, TensorInfo
 

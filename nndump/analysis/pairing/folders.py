@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from nndump.analysis.pairing import best_pairs
+from nndump.analysis.pairing.choosing import best_pairs
 from nndump.analysis.tensors.borrowing import borrow, holds_as_many
 from nndump.analysis.tensors.fingerprint import alike, read_fingerprint
 from nndump.core import Network, Request, StoredTensor

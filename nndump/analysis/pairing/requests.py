@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from nndump.analysis.compare_tensors import in_threads
-from nndump.analysis.pairing import CHOICES, best_pairs
+from nndump.analysis.comparing.tensors import in_threads
+from nndump.analysis.pairing.choosing import CHOICES, best_pairs
 from nndump.analysis.tensors.borrowing import borrow
 from nndump.analysis.tensors.fingerprint import alike, distances, read_fingerprint
 from nndump.core import FloatArray, NndumpError, Request, StoredTensor

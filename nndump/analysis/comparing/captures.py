@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 
-from nndump.analysis.compare_loose import compare_loose, compare_pair
-from nndump.analysis.compare_networks import compare_networks
-from nndump.analysis.pairing_folders import as_networks, names_inputs_and_outputs
-from nndump.analysis.pairing_loose import Loose
-from nndump.analysis.pairing_networks import pair_networks
+from nndump.analysis.comparing.loose import compare_loose, compare_pair
+from nndump.analysis.comparing.networks import compare_networks
+from nndump.analysis.pairing.folders import as_networks, names_inputs_and_outputs
+from nndump.analysis.pairing.loose import Loose
+from nndump.analysis.pairing.networks import pair_networks
 from nndump.analysis.results import Cause, Comparison, NetworkResult, Verdict
 from nndump.analysis.tensors.tolerance import Tolerance
 from nndump.core import Capture, Network, Problem, Progress, StoredTensor

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from nndump.analysis.timing_results import Spread
+from nndump.analysis.timing.results import Spread
 from nndump.core.profile import PER_SECOND
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from difflib import SequenceMatcher
 
-from nndump.analysis.timing_results import Change, LayerTime, Regression, Spread, Timing
+from nndump.analysis.timing.results import Change, LayerTime, Regression, Spread, Timing
 from nndump.core import NndumpError
 from nndump.core.profile import PER_SECOND
 

@@ -4,13 +4,13 @@ import collections
 import statistics
 from collections.abc import Sequence
 
-from nndump.analysis.timing_costs import total_cost
-from nndump.analysis.timing_counters import median_counters, pmu_figures
-from nndump.analysis.timing_groups import group_times, kernel_times, overhead_times, sum_known
-from nndump.analysis.timing_join import Join, join_operators, join_workloads
-from nndump.analysis.timing_layers import layer_times
-from nndump.analysis.timing_results import LayerTime, Timing
-from nndump.analysis.timing_units import Units
+from nndump.analysis.timing.costs import total_cost
+from nndump.analysis.timing.counters import median_counters, pmu_figures
+from nndump.analysis.timing.groups import group_times, kernel_times, overhead_times, sum_known
+from nndump.analysis.timing.join import Join, join_operators, join_workloads
+from nndump.analysis.timing.layers import layer_times
+from nndump.analysis.timing.results import LayerTime, Timing
+from nndump.analysis.timing.units import Units
 from nndump.core import Graph
 from nndump.core.profile import PER_SECOND, Counter, Profile, Run, Span
 from nndump.core.wording import count

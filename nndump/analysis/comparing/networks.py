@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from nndump.analysis.compare_requests import find_causes
-from nndump.analysis.compare_tensors import Outcome, TensorPair, compare_all
-from nndump.analysis.pairing_requests import RequestPairs, pair_requests
+from nndump.analysis.comparing.requests import find_causes
+from nndump.analysis.comparing.tensors import Outcome, TensorPair, compare_all
+from nndump.analysis.pairing.requests import RequestPairs, pair_requests
 from nndump.analysis.results import Finding, NetworkResult, Verdict
 from nndump.analysis.tensors.borrowing import borrow
 from nndump.analysis.tensors.judging import NO_SCALE

@@ -8,9 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
-from nndump.analysis.compare_tensors import in_threads
-from nndump.analysis.pairing import CHOICES, best_pairs
-from nndump.analysis.pairing_folders import REQUEST
+from nndump.analysis.comparing.tensors import in_threads
+from nndump.analysis.pairing.choosing import CHOICES, best_pairs
+from nndump.analysis.pairing.folders import REQUEST
 from nndump.analysis.tensors.borrowing import borrow, holds_as_many, is_shapeless
 from nndump.analysis.tensors.fingerprint import alike, likeness, read_fingerprint
 from nndump.capture.layer_logs import Logged

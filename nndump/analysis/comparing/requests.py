@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nndump.analysis.compare_tensors import Outcome, compare
+from nndump.analysis.comparing.tensors import Outcome, compare
 from nndump.analysis.results import Cause, Finding
 from nndump.analysis.tensors.explaining import find_cause, spread
 from nndump.analysis.tensors.fingerprint import distances

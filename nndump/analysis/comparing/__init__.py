@@ -1,0 +1,1 @@
+"""Compares two sides by tolerance, whatever each holds."""

@@ -1,0 +1,1 @@
+"""Which network, request or tensor goes with which on the other side."""

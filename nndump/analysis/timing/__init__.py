@@ -1,0 +1,1 @@
+"""Where the time goes: a profile summed up, joined to a graph, and set against a baseline."""
