@@ -1,6 +1,7 @@
 """`diff` where there are networks to replay."""
 
 import shutil
+import warnings
 
 import numpy as np
 import pytest
@@ -147,3 +148,15 @@ def test_an_error_that_replay_cannot_reach_is_different_only_if_gross(tmp_path, 
     error = np.random.default_rng(0).normal(0, size, (1, 6, 6, 4)).astype(np.float32)
     candidate = record(tmp_path / "b", net, model, keep_tflite=True, edit=lambda done: [done[-1][0] + error])
     assert nndump.diff(record(tmp_path / "a", net, model, keep_tflite=True), candidate).verdict == verdict
+
+
+def test_an_input_that_quantizing_clipped_is_named(tmp_path):
+    net, output = small_network()
+    (values,) = net.inputs()
+    for precision in ("float32", "int8"):
+        path = net.save(tmp_path / f"{precision}.tflite", output, precision=precision)
+        with warnings.catch_warnings(action="ignore"):
+            nndump.run(path, [values * np.float32(1.6)], tmp_path / precision)
+    (finding,) = nndump.diff(tmp_path / "float32", tmp_path / "int8").findings
+    assert finding.cause == "input"
+    assert "clipped" in finding.evidence
