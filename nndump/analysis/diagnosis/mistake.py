@@ -16,7 +16,7 @@ class Mistake:
     evidence: str
     layer: Layer  # What runs in place of the layer with the same id.
     kernel: Kernel = correct  # How it runs, for mistakes that no parameter or weight can express.
-    rare: bool = False  # Tried only when no common mistake fits.
+    rare: bool = False  # Tried only when no common mistake surely fits.
     nudge: Callable[[int], "Mistake | None"] | None = None  # For fitting a number: the same mistake, this much further.
     half: bool = False  # It shows that the layer ran in float16, so that much rounding comes with it.
     variant: str = ""  # Tells apart mistakes whose evidence differs only in its numbers, or not at all.

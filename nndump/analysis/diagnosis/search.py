@@ -73,7 +73,7 @@ class Search:
         assert healthy is not None
 
         guesses = self._round(common)
-        if outside_band and not self._fits(guesses):
+        if outside_band and not (self._fits(guesses) and self._beyond_chance(healthy, guesses[0], _SURE)):
             guesses = _ranked(guesses + self._round([*_everywhere(known), *((m,) for m in known if m.rare)]))
         if outside_band and not self._fits(guesses) and guesses and self._evidence(healthy, guesses[0]) > _RIVAL:
             # The best guess helps but leaves something, which may be a second fault.
@@ -81,9 +81,9 @@ class Search:
             guesses = self._round([(*healthy.mistakes, *more) for more in common if more[0].layer.id not in taken])
         if not self._fits(guesses):
             return Outcome(tried=self._tried, untried=self._untried)
-        needed = math.log(self._tried) + (_SURE if outside_band else _SURE_INSIDE_BAND)
+        sure = self._beyond_chance(healthy, guesses[0], _SURE if outside_band else _SURE_INSIDE_BAND)
         rivals = tuple(guess for guess in guesses if self._evidence(guess, guesses[0]) < _RIVAL)
-        return Outcome(rivals, self._evidence(healthy, guesses[0]) >= needed, self._tried, self._untried)
+        return Outcome(rivals, sure, self._tried, self._untried)
 
     def _round(self, options: Sequence[tuple[Mistake, ...]]) -> list[Guess]:
         """The best of these options, judged on every request."""
@@ -136,6 +136,9 @@ class Search:
         ratio = (worse.energy + self._grain) / (better.energy + self._grain)
         normal = min(worse.spread, _MOST_INDEPENDENT) / 2 * math.log(ratio)
         return normal if better.energy else max(normal, worse.surprise)
+
+    def _beyond_chance(self, before: Guess, best: Guess, margin: float) -> bool:
+        return self._evidence(before, best) >= math.log(self._tried) + margin
 
     def _fits(self, ranked: Sequence[Guess]) -> bool:
         """Whether the best guess leaves only noise, in every request."""
