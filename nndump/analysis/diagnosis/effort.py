@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from nndump.analysis.diagnosis.trial import Trial
-from nndump.core import Port, Progress, no_progress
+from nndump.core import DataType, Port, Progress, TensorInfo, no_progress
 from nndump.replay.jitter import rms
 from nndump.replay.layers import sum_length
 
@@ -27,9 +27,13 @@ def worth_a_search(trial: Trial) -> bool:
     """Whether an error inside the band is large enough that a small fault may hide in it."""
     cheap = _work(trial) * 5 * len(trial.layers) < _CHEAP
     return any(
-        trial.info(port).quantization and rms(error) > (0.4 if cheap else 1.2) * trial.band.typical(index)
+        _is_coarse(trial.info(port)) and rms(error) > (0.4 if cheap else 1.2) * trial.band.typical(index)
         for index, (port, error) in enumerate(zip(trial.targets, trial.own_errors, strict=True))
     )
+
+
+def _is_coarse(info: TensorInfo) -> bool:
+    return bool(info.quantization) or info.dtype is DataType.FLOAT16
 
 
 def _work(trial: Trial) -> int:

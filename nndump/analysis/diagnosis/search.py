@@ -21,6 +21,7 @@ _FITTED = 4  # And this many have their number fitted.
 _MOST_INDEPENDENT = 20.0  # Errors of neighbouring elements are correlated, so more of them are no more evidence.
 _RIVAL = 2.5  # The log-likelihood ratio below which two explanations cannot be told apart.
 _SURE, _SURE_INSIDE_BAND = 1.0, 6.0  # What a blame needs beyond the log of the number of things tried.
+_VALUES = 10  # A number that is fitted has about this many more chances to match.
 _FIT_MARGIN = 1.25  # Among hundreds of guesses some land near the band by chance, so a fit must land well inside.
 _NON_FINITE = 1e12
 
@@ -138,7 +139,8 @@ class Search:
         return normal if better.energy else max(normal, worse.surprise)
 
     def _beyond_chance(self, before: Guess, best: Guess, margin: float) -> bool:
-        return self._evidence(before, best) >= math.log(self._tried) + margin
+        chances = self._tried * (_VALUES if best.mistakes[-1].nudge else 1)
+        return self._evidence(before, best) >= math.log(chances) + margin
 
     def _fits(self, ranked: Sequence[Guess]) -> bool:
         """Whether the best guess leaves only noise, in every request."""
