@@ -1,6 +1,6 @@
 """Times one MobileNet-v1 224 request, with random weights: replay against LiteRT's reference kernels.
 
-Needs the litert extra. Only float32 decides the exit status.
+Needs the litert extra.
 """
 
 import os
@@ -45,7 +45,7 @@ def main() -> int:
             figure = f"{ours * 1000:.0f} ms, {ours / theirs:.2f} of LiteRT's {theirs * 1000:.0f} ms"
             work = f"{precision}, outputs within {difference:.2g}"
             met[precision] = row(work, figure, f"{TARGET:g}", ours / theirs < TARGET)
-    return 0 if met["float32"] else 1
+    return 0 if all(met.values()) else 1
 
 
 if __name__ == "__main__":
