@@ -79,3 +79,10 @@ def test_keyword_spotter_against_its_model(shared):
     case, path = shared / "public/runs/kws_fault_scales_reversed", shared / "public/mlperf_tiny/kws_ref_model.tflite"
     assert nndump.check(case / "reference", model=path).verdict in ("same", "noise")
     assert [finding.layer.candidate_guid for finding in nndump.check(case / "candidate", model=path).findings] == [33]
+
+
+def test_a_dot_that_cannot_tell_a_splitters_outputs_apart_raises_no_alarm(tmp_path):
+    net = Builder()
+    halves = net.op("SPLIT", 3, net.conv(net.input(1, 6, 6, 3), 4), outputs=2, NumSplits=2)
+    path = net.save(tmp_path / "model.tflite", *halves)
+    assert nndump.check(without(record(tmp_path / "run", net, path), "*.armnn"), model=path).verdict != "different"
