@@ -60,6 +60,10 @@ class Observation:
         return {port: reading for port, one in stored.items() if (reading := self._read(one, port, whole=True))}
 
     @cached_property
+    def known(self) -> dict[Port, Reading]:
+        return self.inputs | self.logged
+
+    @cached_property
     def replayed(self) -> Replay:
         """The whole network, from the request's inputs alone."""
         return replay(self.graph, {port: reading.values for port, reading in self.inputs.items()})
@@ -68,6 +72,11 @@ class Observation:
     def values(self) -> Mapping[Port, FloatArray]:
         """The best that is known of each tensor: as logged, or else as replayed."""
         return self.replayed.values | {port: reading.values for port, reading in self.logged.items()}
+
+    def replay_of(self, port: Port) -> Replay:
+        """The replay that an output is judged against."""
+        trial = self.output_trial
+        return trial.baseline if trial and port in trial.observed else self.replayed
 
     def is_logged(self, index: int) -> bool:
         """Whether the layer log has this very output. A log from another process may not."""
@@ -84,21 +93,20 @@ class Observation:
         """Whether the outputs are within the band of what the logged values lead to, right or wrong as those are."""
         if not self.logged:
             return False
-        known = {port: reading.values for port, reading in (self.inputs | self.logged).items()}
+        known = {port: reading.values for port, reading in self.known.items()}
         rest = [layer for layer in trial.layers if Port(layer.id) not in known]
         values = replay(rest, known).values
         return max(trial.band.excess(trial.errors([values[port] for port in trial.targets])), default=0) <= 1
 
     def layer_trial(self, segment: Segment) -> Trial:
-        known = self.inputs | self.logged
-        given = {port: known[port] for port in segment.sources if port in known}
-        observed = {port: known[port] for port in segment.targets}
+        given = {port: self.known[port] for port in segment.sources if port in self.known}
+        observed = {port: self.known[port] for port in segment.targets}
         in_half = any(reading.half and not self.graph[port.layer].half for port, reading in observed.items())
         leeway = replace(self.leeway, half=True) if in_half else self.leeway
-        return Trial(segment, self.request.number, given, observed, leeway)
+        return Trial(segment, given, observed, leeway)
 
     def layer_segments(self) -> list[Segment]:
-        return cut(self.graph, self.inputs.keys() | self.logged.keys(), self.logged)
+        return cut(self.graph, self.known, self.logged)
 
     @cached_property
     def output_trial(self) -> Trial | None:
@@ -111,4 +119,4 @@ class Observation:
             return None
         needed = {layer.id for segment in cut(self.graph, self.inputs, observed) for layer in segment.layers}
         segment = Segment(self.graph, tuple(layer for layer in self.graph if layer.id in needed), tuple(observed))
-        return Trial(segment, self.request.number, self.inputs, observed, self.leeway)
+        return Trial(segment, self.inputs, observed, self.leeway)

@@ -17,7 +17,6 @@ from nndump.analysis.diagnosis.observing import Observation
 from nndump.analysis.diagnosis.precision import beyond_precision, least_healthy_sqnr
 from nndump.analysis.diagnosis.ruling import Evidence, rule, with_other_inputs
 from nndump.analysis.diagnosis.sides import Sides
-from nndump.analysis.networks import align
 from nndump.analysis.results import Cause, Finding, NetworkResult, Verdict
 from nndump.core import FloatArray, Network, Port, Progress, Request, no_progress
 
@@ -59,13 +58,16 @@ class _Diagnosis:
     warnings: list[str] = field(default_factory=list)
 
     def gather(self) -> Evidence:
-        effects = self._changes()
+        sides = Sides.of(self.reference.graph, self.candidate.graph)
+        effects = (
+            weigh_changes(sides.reference, sides.candidate, sides.alignment, self.requests) if sides else Effects()
+        )
         changes, self.warnings = list(effects.findings), list(effects.warnings)
         borrowed = not has_model(self.reference)
         both_own = not borrowed and has_model(self.candidate)
         if not both_own and not changes:
             self._lend_model()
-        sides = Sides.of(self.reference.graph, self.candidate.graph)
+            sides = Sides.of(self.reference.graph, self.candidate.graph)
         if not has_model(self.reference) or not has_model(self.candidate):
             contrasted = []
             if sides and not changes:
@@ -93,12 +95,6 @@ class _Diagnosis:
         replayed = frozenset() if shared else _replayed(theirs, ours, number)
         gross_db = math.inf if shared else least_healthy_sqnr(sides.reference, sides.candidate)
         return Evidence(self.candidate, tuple(findings), warnings, layers, replayed, gross_db)
-
-    def _changes(self) -> Effects:
-        if not self.reference.graph or not self.candidate.graph:
-            return Effects()
-        alignment = align(self.reference.graph, self.candidate.graph)
-        return weigh_changes(self.reference.graph, self.candidate.graph, alignment, self.requests)
 
     def _lend_model(self) -> None:
         """A side with no model of its own is judged by the other's."""

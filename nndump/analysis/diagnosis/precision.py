@@ -98,7 +98,7 @@ def _within_precision(
     own_values = _replay_with(coarse, theirs)
     leeway = Leeway(half=_is_half(graph) or _is_half(fine.graph), unquantized=_is_quantized(graph))
     observed = {own: Reading(limited[other], 6) for own, other in ends.items()}
-    trial = Trial(Segment(graph, graph.layers, tuple(ends)), None, coarse.inputs, observed, leeway)
+    trial = Trial(Segment(graph, graph.layers, tuple(ends)), coarse.inputs, observed, leeway)
     return max(trial.band.excess(trial.errors([own_values[port] for port in trial.targets]), _MARGIN), default=0) <= 1
 
 

@@ -25,7 +25,7 @@ def output_rows(seen: Observation, unchecked: Container[int], observe: Observe) 
     for index, layer in enumerate(seen.graph.outputs):
         port, stored = layer.inputs[0], request.outputs.get(index)
         row = partial(TensorResult, None, request.number, f"Output{index}", rule=RULE, candidate=stored)
-        replayed = trial.baseline if trial and port in trial.observed else seen.replayed
+        replayed = seen.replay_of(port)
         if index not in seen.outputs:
             yield port, row(Verdict.INCOMPLETE, note="unreadable" if stored else "no dump")
             continue
@@ -51,9 +51,7 @@ def output_rows(seen: Observation, unchecked: Container[int], observe: Observe) 
 
 def _replayed(observe: Observe, request: Request, port: Port) -> Tensor:
     seen = observe(request)
-    trial = seen.output_trial
-    replayed = trial.baseline if trial and port in trial.observed else seen.replayed
-    return Tensor.from_real(replayed.values[port], seen.graph.info(port))
+    return Tensor.from_real(seen.replay_of(port).values[port], seen.graph.info(port))
 
 
 def settled(row: TensorResult, *, spoiled: bool) -> TensorResult:

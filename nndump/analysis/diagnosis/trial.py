@@ -34,7 +34,6 @@ class Leeway:
 @dataclass(frozen=True, eq=False)
 class Trial:
     segment: Segment
-    request: int | None
     given: Mapping[Port, Reading]
     observed: Mapping[Port, Reading]
     leeway: Leeway = Leeway()
