@@ -2,9 +2,12 @@
 
 from dataclasses import replace
 
+import numpy as np
+import pytest
+
 import nndump
 from nndump.analysis.diagnosis.observing import Observation
-from nndump.core import Request, StoredTensor, Tensor, TensorInfo
+from nndump.core import Port, Request, StoredTensor, Tensor, TensorInfo
 from tests.tflite_builder import Builder
 
 
@@ -42,3 +45,17 @@ def test_a_layer_that_gives_another_shape_than_the_device_is_not_compared(tmp_pa
     trial = Observation(graph.replacing(dynamic), request(1, values, model.run(values)[0].data)).output_trial
     assert trial.targets == ()
     assert "shape" in trial.baseline.unsupported[layer.id]
+
+
+@pytest.mark.parametrize("layers", [False, True])
+def test_what_a_nan_input_reaches_passes_only_if_it_agrees(tmp_path, layers):
+    net, graph, layer, model = one_convolution(tmp_path, "float32")
+    values = np.full_like(net.inputs()[0], np.nan)
+    spread = model.run(values)[0].data
+    for name, output in (("spread", spread), ("other", np.full_like(spread, 7.5))):
+        recorder = nndump.Recorder(tmp_path / name)
+        logged = {Port(layer.id): output} if layers else None
+        recorder.dump(recorder.rename(recorder.export(graph)), [values], [output], layers=logged)
+    assert nndump.check(tmp_path / "spread").verdict == "same"
+    assert nndump.check(tmp_path / "other").verdict == "incomplete"
+    assert nndump.diff(tmp_path / "spread", tmp_path / "other").verdict in ("different", "incomplete")

@@ -120,7 +120,9 @@ class _Inspector:
         for segment in seen.layer_segments():
             trial = seen.layer_trial(segment)
             self._note(trial, request, logged=True)
-            if len(trial.targets) < len(segment.targets):
+            # An overflow inside the network is a finding of its own; one in the inputs leaves nothing to blame.
+            unjudged = Verdict.INCOMPLETE in trial.verdicts.values() and seen.has_lost_inputs
+            if len(trial.targets) < len(segment.targets) or unjudged:
                 unchecked |= self.graph.downstream(*(port.layer for port in segment.targets))
             for port, row in layer_rows(trial, request, baseline, self.observe):
                 self.layers[port] = worse_row(self.layers.get(port, row), row)
@@ -131,6 +133,8 @@ class _Inspector:
             else:
                 self._note(whole, request, logged=False, follows_log=seen.follows_log(whole))
             self.earlier = [whole, *self.earlier[-1:]] if whole.failed else [whole]
+        if seen.has_lost_inputs:
+            self.warnings.append("an input holds NaN or infinity, so what it reaches is checked only for equality.")
         self.outputs += output_rows(seen, unchecked, self.observe)
         self.problems += seen.problems
         spoiled = any(not np.isfinite(reading.values).all() for reading in seen.outputs.values())

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from nndump.analysis.diagnosis.non_finite import lost
 from nndump.analysis.diagnosis.readings import Reading, read
 from nndump.analysis.diagnosis.segments import Segment, cut, stored_info
 from nndump.analysis.diagnosis.trial import Leeway, Trial
@@ -45,6 +46,10 @@ class Observation:
             for index, layer in enumerate(self.graph.inputs)
         }
         return {port: reading for port, one in stored.items() if (reading := self._read(one, port, whole=True))}
+
+    @cached_property
+    def has_lost_inputs(self) -> bool:
+        return any(lost(reading.values).any() for reading in self.inputs.values())
 
     @cached_property
     def outputs(self) -> dict[int, Reading]:

@@ -17,7 +17,7 @@ from nndump.analysis.diagnosis.observing import Observation
 from nndump.analysis.diagnosis.precision import beyond_precision, least_healthy_sqnr
 from nndump.analysis.diagnosis.ruling import Evidence, rule, with_other_inputs
 from nndump.analysis.diagnosis.sides import Sides
-from nndump.analysis.results import Cause, Finding, NetworkResult, Verdict
+from nndump.analysis.results import Cause, Finding, NetworkResult, TensorResult, Verdict
 from nndump.core import FloatArray, Network, Port, Progress, Request, no_progress
 
 _SAMPLED = 4  # Requests on which two networks' precision is compared.
@@ -136,5 +136,10 @@ def _replayed(
     theirs: Inspection, ours: Inspection, number: Mapping[int | None, int | None]
 ) -> frozenset[tuple[int | None, str]]:
     """The outputs that replay judged on both sides, by the candidate's request numbers."""
-    judged = {(number[row.request], row.name) for row in theirs.outputs if row.metrics}
-    return frozenset(judged & {(row.request, row.name) for row in ours.outputs if row.metrics})
+    judged = {(number[row.request], row.name) for row in theirs.outputs if _is_judged(row)}
+    return frozenset(judged & {(row.request, row.name) for row in ours.outputs if _is_judged(row)})
+
+
+def _is_judged(row: TensorResult) -> bool:
+    """Of an output that was cut short, the rest is judged."""
+    return bool(row.metrics and (row.verdict is not Verdict.INCOMPLETE or row.metrics.missing))

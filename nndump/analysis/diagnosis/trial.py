@@ -89,6 +89,11 @@ class Trial:
         spread = replay(self.layers, given).values
         return {port: lost(spread[port]) | lost(self.observed[port].values) for port in self.targets}
 
+    def _differs_unjudged(self, port: Port) -> bool:
+        if not self._poisoned:
+            return False
+        return bool(absolute_error(self.baseline.values[port], self.observed[port].values)[self._undefined[port]].any())
+
     def errors(self, expected: Sequence[FloatArray]) -> list[FloatArray]:
         """How far the device is from these values of the targets."""
         errors = []
@@ -146,7 +151,7 @@ class Trial:
             reading = self.observed[port]
             if ratio > 1:
                 verdicts[port] = Verdict.DIFFERENT
-            elif reading.missing is not None:
+            elif reading.missing is not None or self._differs_unjudged(port):
                 verdicts[port] = Verdict.INCOMPLETE
             else:
                 verdicts[port] = Verdict.SAME if reading.prints_as(expected, error) else Verdict.NOISE
