@@ -1,12 +1,13 @@
-"""Builds the C number codec. All else is in setup.cfg. Where the build fails, the package installs without it."""
+"""Finds the packages, and builds the C number codec where there is a compiler. All else is in setup.cfg."""
 
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 
 SOURCES = Path("nndump/formats/numbers/c")
 
 setup(
+    packages=[*find_packages(include=["nndump", "nndump.*"]), "nndump.converters"],
     ext_modules=[
         Extension(
             "nndump.formats.numbers._native",

@@ -1,6 +1,5 @@
 """What a release promises. Add to these lists freely; removing or changing an entry breaks users."""
 
-import configparser
 import inspect
 import shutil
 import subprocess
@@ -270,8 +269,6 @@ def test_help_imports_no_numpy():
     assert "numpy" not in imported
 
 
-def test_setup_lists_every_package_folder():
-    setup = configparser.ConfigParser()
-    setup.read(ROOT / "setup.cfg")
-    folders = {".".join(path.parent.relative_to(ROOT).parts) for path in (ROOT / "nndump").rglob("*.py")}
-    assert set(setup["options"]["packages"].split()) == folders | {"nndump.converters"}
+def test_every_folder_is_a_package_that_setup_finds():
+    folders = {path.parent for path in (ROOT / "nndump").rglob("*.py")}
+    assert [folder for folder in folders if not (folder / "__init__.py").exists()] == []
