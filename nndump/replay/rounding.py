@@ -1,17 +1,18 @@
 """Rounding to the types that a device stores. Values stay in real units and in float64."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from nndump.core import Array, DataType, FloatArray, Layer, Quantization, Tensor
+from nndump.core import Array, DataType, FloatArray, Layer, Quantization, Tensor, TensorInfo
+from nndump.core.ops import Operands, spec
 
 # trunc(x + this) rounds halves away from zero. With 0.5 itself, the sum would round up for the float just below it.
 _ALMOST_HALF = {width: np.nextafter(width(0.5), width(0)) for width in (np.float32, np.float64)}
 _LIMITS = {dtype: dtype.limits for dtype in DataType if not dtype.is_float}
-_INDEXED = ("Gather", "GatherNd", "ReverseV2")
 _halved: WeakKeyDictionary[Tensor, Tensor] = WeakKeyDictionary()
 
 
@@ -25,7 +26,7 @@ def narrowed(layer: Layer, inputs: Sequence[FloatArray]) -> tuple[Layer, Sequenc
     """The layer and inputs that the device sees: rounded to float16 if the optimizer made it run in that."""
     if not layer.half:
         return layer, inputs
-    floats = 1 if layer.type in _INDEXED else len(inputs)
+    floats = 1 if spec(layer).operands is Operands.INDEXED else len(inputs)
     inputs = [*(_to_float(values, DataType.FLOAT16) for values in inputs[:floats]), *inputs[floats:]]
     if layer.weights:
         layer = replace(layer, weights={name: _half_weights(tensor) for name, tensor in layer.weights.items()})
@@ -78,3 +79,27 @@ def _clamped(whole: Array, low: float, high: float) -> Array:
     whole.clip(low, high, out=whole)
     whole += 0.0
     return whole
+
+
+def rms(values: FloatArray) -> float:
+    """The root mean square of the finite values."""
+    with np.errstate(all="ignore"):
+        total = float(np.vdot(values, values))
+        if not math.isfinite(total):
+            values = values[np.isfinite(values)]
+            total = float(np.vdot(values, values))
+    return math.sqrt(total / values.size) if values.size else 0.0
+
+
+def last_place(info: TensorInfo, expected: FloatArray, digits: int | None = None) -> FloatArray | float:
+    """The error that is always allowed: one step of a quantized type, or the last places of a float."""
+    if info.dtype and info.dtype.is_quantized and info.quantization:
+        return info.quantization.scale_array(expected.ndim) * 1.001
+    if not info.dtype or not info.dtype.is_float:
+        return 0.0
+    relative = 2 * info.dtype.epsilon + (0.5 * 10.0 ** (1 - digits) if digits else 0.0)
+    # Mobile GPUs flush subnormal float16 values to zero.
+    flushed = 2.0**-14 if info.dtype is DataType.FLOAT16 else 2.0**-126
+    size = np.nan_to_num(np.abs(expected), posinf=0.0)
+    allowed: FloatArray = relative * size + info.dtype.epsilon * rms(expected) + np.where(size < flushed, size, 0.0)
+    return allowed

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from nndump.analysis.results import Cause, Finding, LayerRef, NetworkResult, Verdict
 from nndump.core import Layer
+from nndump.core.ops import spec
 from nndump.core.wording import count, ranges, some
 
 _MOST_CANDIDATES = 5
@@ -47,7 +48,7 @@ def _traits(layer: Layer | None) -> str:
         return ""
     kernel, words = layer.weights.get("weights"), [layer.params.get("function") or layer.params.get("operation")]
     if kernel and len(kernel.shape) == 4:
-        channels = kernel.shape[3 if layer.type == "DepthwiseConvolution2d" else 0]
+        channels = kernel.shape[spec(layer).channel_axis]
         words += [f"{kernel.shape[1]}x{kernel.shape[2]}", count(channels, "channel")]
     elif layer.outputs:
         words.append(layer.outputs[0].shape_text)

@@ -1,14 +1,15 @@
 """What no oracle covers: layers newer than the Arm NN that is at hand, traits, and refusals."""
 
-from dataclasses import replace
+from dataclasses import MISSING, fields, replace
 
 import numpy as np
 import pytest
 
 from nndump.core import DataType, Layer, Port, Quantization, Tensor, TensorInfo
+from nndump.core.ops import OPS, OpSpec, moves_only, sum_length
 from nndump.formats.models import read_graph
 from nndump.replay.executor import input_ports, replay
-from nndump.replay.layers import KERNELS, UnsupportedLayer, compute, moves_only, sum_length
+from nndump.replay.layers import KERNELS, UnsupportedLayer, compute
 from tests.paths import ROOT, SAMPLES
 from tests.replay.test_against_litert import CASES
 from tests.tflite_builder import Builder
@@ -77,6 +78,11 @@ def test_clamps_and_max_pooling_drop_nan_as_arm_nn_does():
 def test_sum_length(kind, weights, params, terms):
     held = weights and {"weights": np.zeros(weights)}
     assert sum_length(layer(kind, None, held, **params), [np.zeros((1, 6, 3, 4))]) == terms
+
+
+def test_every_kernel_has_a_spec_and_every_spec_a_kernel():
+    assert OPS.keys() == KERNELS.keys()
+    assert all(field.default is MISSING for field in fields(OpSpec))
 
 
 def test_moves_only():

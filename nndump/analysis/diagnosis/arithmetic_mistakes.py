@@ -8,8 +8,8 @@ import numpy as np
 from nndump.analysis.diagnosis.mistake import WINDOWED, Mistake, on_inputs, on_outputs, with_params
 from nndump.analysis.results import Cause
 from nndump.core import DataType, FloatArray, Graph, Layer, Quantization, TensorInfo
+from nndump.core.ops import moves_only, sum_length
 from nndump.replay.executor import correct
-from nndump.replay.layers import moves_only, sum_length
 
 _HALF_MAX = DataType.FLOAT16.limits[1]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from nndump.core import FloatArray
-from nndump.replay.jitter import rms
+from nndump.replay.rounding import rms
 
 MARGIN = 2.0
 """The band's edge, as a multiple of the worst sample. Real kernels are not quite like the jitter."""

@@ -10,7 +10,7 @@ from nndump.analysis.tensors.causes import explain
 from nndump.analysis.tensors.damage import describe_non_finite
 from nndump.analysis.tensors.metrics import absolute_error
 from nndump.core import FloatArray, Graph, NndumpError, Port, Request, Tensor
-from nndump.replay.jitter import rms
+from nndump.replay.rounding import rms
 
 # With no weights, nothing says how much a layer may amplify the error that it is given. So only a jump this large
 # is blamed, and never an error that float16 sums or a step and a half of quantization could make.

@@ -12,7 +12,8 @@ from nndump.analysis.networks.alignment import Alignment
 from nndump.analysis.results import TensorResult, Verdict
 from nndump.analysis.tensors.metrics import absolute_error, measure
 from nndump.core import Array, DataType, FloatArray, Graph, Port, StoredTensor, Tensor, TensorInfo
-from nndump.replay.jitter import Jitter, last_place
+from nndump.replay.arithmetic import Jitter
+from nndump.replay.rounding import last_place
 
 RULE = "LiteRT's reference kernels"
 

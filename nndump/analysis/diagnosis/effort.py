@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from nndump.analysis.diagnosis.trial import Trial
 from nndump.core import DataType, Port, Progress, TensorInfo, no_progress
-from nndump.replay.jitter import rms
-from nndump.replay.layers import sum_length
+from nndump.core.ops import sum_length
+from nndump.replay.rounding import rms
 
 # In multiply-adds, of which a desktop core replays about 10 billion a second.
 _ELEMENT, _LAYER = 200, 1_000_000

@@ -20,7 +20,7 @@ from nndump.analysis.diagnosis.segments import Segment
 from nndump.analysis.diagnosis.trial import Leeway, Trial
 from nndump.analysis.results import Cause, Finding, LayerResult, TensorResult, Verdict
 from nndump.core import FloatArray, Graph, Port, Request
-from nndump.replay.jitter import rms
+from nndump.replay.rounding import rms
 
 Baseline = Callable[[Request], Mapping[Port, FloatArray]]
 """What each tensor of a request should hold, for the accumulated error."""

@@ -13,7 +13,7 @@ from nndump.analysis.diagnosis.trial import Leeway, Trial
 from nndump.analysis.tensors.metrics import absolute_error
 from nndump.core import FloatArray, Graph, NndumpError, Port, Request, StoredTensor
 from nndump.replay.executor import Replay, replay
-from nndump.replay.jitter import last_place
+from nndump.replay.rounding import last_place
 
 
 @dataclass(eq=False)

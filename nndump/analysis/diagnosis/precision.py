@@ -13,7 +13,7 @@ from nndump.analysis.networks.alignment import Alignment
 from nndump.analysis.results import Cause, Finding, LayerRef
 from nndump.core import DataType, FloatArray, Graph, Layer, Port, Tensor, TensorInfo
 from nndump.replay.executor import Finish, as_declared, replay
-from nndump.replay.jitter import rms
+from nndump.replay.rounding import rms
 
 # Both sides round, weights too, so this band is far wider than that of one network. It catches only the gross.
 _MARGIN = 5.0

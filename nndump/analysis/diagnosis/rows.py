@@ -12,7 +12,7 @@ from nndump.analysis.diagnosis.trial import Trial
 from nndump.analysis.results import LayerRef, LayerResult, TensorResult, Verdict
 from nndump.analysis.tensors.metrics import absolute_error, measure
 from nndump.core import FloatArray, Port, Request, StoredTensor, Tensor
-from nndump.replay.jitter import last_place, rms
+from nndump.replay.rounding import last_place, rms
 
 RULE = "replay"
 

@@ -12,7 +12,7 @@ from nndump.analysis.diagnosis import arithmetic_mistakes, parameter_mistakes, w
 from nndump.analysis.diagnosis.mistake import Mistake
 from nndump.analysis.diagnosis.trial import Trial
 from nndump.core import FloatArray, Port, Progress
-from nndump.replay.jitter import rms
+from nndump.replay.rounding import rms
 
 MISTAKES = (*weight_mistakes.MISTAKES, *parameter_mistakes.MISTAKES, *arithmetic_mistakes.MISTAKES)
 

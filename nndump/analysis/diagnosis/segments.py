@@ -10,9 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from nndump.core import DataType, Graph, Layer, Port, TensorInfo
-from nndump.replay.layers import moves_only
-
-_DISCONTINUOUS = {"ArgMinMax", "Comparison", "Floor", "Cast"}
+from nndump.core.ops import moves_only, spec
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Segment:
     @property
     def discontinuous(self) -> bool:
         """A hair's difference at a near tie makes a large one."""
-        return any(layer.type in _DISCONTINUOUS for layer in self.layers)
+        return any(spec(layer).discontinuous for layer in self.layers)
 
     @property
     def sole_layer(self) -> Layer | None:

@@ -15,9 +15,9 @@ from nndump.analysis.results import Verdict
 from nndump.analysis.tensors.metrics import Mask, absolute_error
 from nndump.core import DataType, FloatArray, Layer, Port, TensorInfo
 from nndump.core.wording import bracketed
+from nndump.replay.arithmetic import AnyBackend, BeforeQuantization
 from nndump.replay.executor import Replay, replay
-from nndump.replay.jitter import Jitter, last_place
-from nndump.replay.unquantized import unquantized
+from nndump.replay.rounding import last_place
 
 # A near tie may break either way. Wider jitter finds the ties; a wider margin on the outputs would not.
 _TIE_STRENGTH = 3.0
@@ -127,12 +127,10 @@ class Trial:
         layers = [wrong.get(layer.id, layer) for layer in self.layers]
 
         def sample(seed: int) -> list[FloatArray]:
-            jitter = Jitter(seed, _TIE_STRENGTH if self.segment.discontinuous else 1.0, half)
+            arithmetic = BeforeQuantization(self.segment.graph) if self.leeway.unquantized else AnyBackend()
+            jitter = arithmetic.sample(seed, _TIE_STRENGTH if self.segment.discontinuous else 1.0, half)
             given = {port: jitter.as_printed(source.values, source.digits) for port, source in self.given.items()}
-            if self.leeway.unquantized:
-                values = unquantized(self.segment.graph, layers, given, jitter, kernel_with(mistakes)).values
-            else:
-                values = replay(layers, given, jitter, kernel_with(mistakes)).values
+            values = jitter.replay(layers, given, kernel_with(mistakes)).values
             pairs = zip(self.targets, expected, strict=True)
             return [self._distance(port, centre, values[port]) for port, centre in pairs]
 

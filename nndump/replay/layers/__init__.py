@@ -1,4 +1,4 @@
-"""Each layer's exact result in real units. One module a family; to add a layer, add a function to its `KERNELS`."""
+"""Each layer's exact result in real units. A new layer is a function in its family's `KERNELS` and a row in `OPS`."""
 
 from collections.abc import Sequence
 
@@ -7,9 +7,8 @@ import numpy as np
 from nndump.core import FloatArray, Layer
 from nndump.replay.layers import blocks, elementwise, linear, movement, normalization, pooling, resize
 from nndump.replay.layers.base import Kernel, UnsupportedLayer, expect, require
-from nndump.replay.layers.traits import moves_only, sum_length
 
-__all__ = ["KERNELS", "UnsupportedLayer", "compute", "moves_only", "sum_length"]
+__all__ = ["KERNELS", "UnsupportedLayer", "compute"]
 
 KERNELS: dict[str, Kernel] = {
     name: kernel

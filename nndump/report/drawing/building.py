@@ -7,6 +7,7 @@ from typing import Any
 
 from nndump.core import Graph, Layer
 from nndump.core.graph import PLUMBING
+from nndump.core.ops import commutes
 from nndump.core.wording import count
 from nndump.formats.dot import writer
 from nndump.report import colors
@@ -16,7 +17,6 @@ from nndump.report.terminal import printable
 
 # Fontconfig maps it to a font of the same widths, so a browser's text fits the boxes that were laid out here.
 _FONT = "Arial"
-_SYMMETRIC = ("Addition", "Multiplication", "Maximum", "Minimum")
 _MANY = 2000  # Layers past which layout gives up some neatness for speed.
 _PLACING_PASSES = 30  # Each takes time that grows with the layers, and by default so does their number.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # Printing the file would send these to the terminal.
@@ -124,7 +124,7 @@ class _Edges:
             "comment": _quoted(self.graph.info(port).shape_text),
         }
         variable = [source for source in layer.inputs if self.graph[source.layer].type != "Constant"]
-        if len(variable if "layout" in layer.params else layer.inputs) > 1 and layer.type not in _SYMMETRIC:
+        if len(variable if "layout" in layer.params else layer.inputs) > 1 and not commutes(layer):
             attributes["headlabel"] = str(slot)
         if len(self.graph[port.layer].outputs) > 1 and not self.graph.structure_only:
             attributes["taillabel"] = str(port.slot)

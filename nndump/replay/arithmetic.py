@@ -1,0 +1,170 @@
+"""How a backend rounds: the `Arithmetic` that analysis is given, and its members that know no particular backend."""
+
+import math
+from collections.abc import Collection, Container, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Protocol
+
+import numpy as np
+
+from nndump.core import DataType, FloatArray, Graph, Layer, Port, Tensor, TensorInfo
+from nndump.core.ops import Rounding, moves_only, spec, sum_length
+from nndump.replay.executor import Finish, Kernel, Replay, as_declared, replay
+from nndump.replay.rounding import rms, round_output, storage_type
+
+# Standard deviations, in steps of a quantized output. Requantizing in fixed point moves a value a fraction of a step.
+# Kernels that use tables, or divide in integers, are coarser and may truncate, which moves all values the same way.
+_EXACT_JITTER, _EXACT_BIAS = 0.15, 0.03
+_COARSE_JITTER, _COARSE_BIAS = 0.25, 0.25
+
+# In units of a float's last place. Winograd transforms and polynomial approximations cost float32 about five bits.
+_FLOAT32_JITTER, _HALF_JITTER = 32.0, 0.3
+# A running sum is rounded at each of n terms, which adds up to sqrt(n / 2) roundings of 0.22 of the last place.
+_ACCUMULATION = 0.22 / math.sqrt(2)
+
+_WHOLE_STEPS = 12**-0.5  # The standard deviation of rounding to whole steps.
+_POOL_SLACK = 1 << 16
+
+
+@lru_cache(maxsize=4)
+def _normals(size: int) -> FloatArray:
+    return np.random.default_rng(0).standard_normal(size + _POOL_SLACK)
+
+
+class Arithmetic(Protocol):
+    """How one backend computes one graph."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def half(self) -> Collection[int]:
+        """Ids of the layers that may have run in float16, although the graph does not say so."""
+
+    def expected(self) -> Finish:
+        """What the backend should store."""
+
+    def sample(self, seed: int, strength: float = 1.0, half: Collection[int] = ()) -> "Jitter | None":
+        """One of the ways in which it may land beside that; None if it cannot. The arguments are `Jitter`'s."""
+
+
+@dataclass(frozen=True)
+class AnyBackend:
+    """Some correct backend. Its samples make the noise band."""
+
+    half: Collection[int] = ()
+    name: str = "any backend"
+
+    def expected(self) -> Finish:
+        return as_declared
+
+    def sample(self, seed: int, strength: float = 1.0, half: Collection[int] = ()) -> "Jitter":
+        return Jitter(seed, strength, {*self.half, *half})
+
+
+@dataclass(frozen=True)
+class BeforeQuantization:
+    """A run of the float model that `graph` was quantized from. Its samples show what quantization alone may cost."""
+
+    graph: Graph
+    half: Collection[int] = ()
+    name: str = "the float model"
+
+    def expected(self) -> Finish:
+        return as_declared
+
+    def sample(self, seed: int, strength: float = 1.0, half: Collection[int] = ()) -> "Jitter":
+        return _Unquantized(self.graph, seed, strength)
+
+
+class Jitter:
+    """One imaginary correct backend: a `Finish` that adds seeded errors.
+
+    `strength` scales its errors. Layers whose ids are in `half` err as float16 does, whatever they are declared as.
+    """
+
+    def __init__(self, seed: int, strength: float = 1.0, half: Container[int] = ()) -> None:
+        self._random = np.random.default_rng(seed)
+        self._strength = strength
+        self._half = half
+
+    def noise(self, shape: tuple[int, ...]) -> FloatArray:
+        """Normal noise. Drawing afresh would cost more than the convolutions, so it is a random window on a pool."""
+        size, start = math.prod(shape), int(self._random.integers(_POOL_SLACK))
+        return _normals(1 << max(size.bit_length() | 3, 15))[start : start + size].reshape(shape)
+
+    def as_printed(self, values: FloatArray, digits: int | None) -> FloatArray:
+        """Values that would have printed much the same to this many significant digits."""
+        if digits is None:
+            return values
+        return values * (1 + self._strength * 0.3 * 10.0 ** (1 - digits) * self.noise(values.shape))
+
+    def replay(self, layers: Iterable[Layer], given: Mapping[Port, FloatArray], kernel: Kernel) -> Replay:
+        return replay(layers, given, self, kernel)
+
+    def __call__(self, layer: Layer, slot: int, inputs: list[FloatArray], exact: FloatArray) -> FloatArray:
+        if layer.type != "Constant":
+            exact = exact + self._strength * self._error(layer, slot, inputs, exact)
+        return round_output(layer, slot, exact)
+
+    def _error(self, layer: Layer, slot: int, inputs: list[FloatArray], exact: FloatArray) -> FloatArray | float:
+        dtype, quantization = storage_type(layer, slot), layer.outputs[slot].quantization
+        if dtype.is_quantized and quantization:
+            coarse = spec(layer).rounding is Rounding.COARSE
+            jitter, bias = (_COARSE_JITTER, _COARSE_BIAS) if coarse else (_EXACT_JITTER, _EXACT_BIAS)
+            step = quantization.scale_array(exact.ndim)
+            # Less, but not none: a copy to another scale is rounded again.
+            if moves_only(layer):
+                jitter /= 3
+            return self.noise(exact.shape) * (jitter * step) + self._random.normal() * bias * step
+        if not dtype.is_float or moves_only(layer):
+            return 0.0
+        if layer.id in self._half:
+            dtype = DataType.FLOAT16
+        terms = sum_length(layer, inputs)
+        places = (_FLOAT32_JITTER if dtype is DataType.FLOAT32 else _HALF_JITTER) + _ACCUMULATION * math.sqrt(terms - 1)
+        return places * dtype.epsilon * _magnitude(layer, inputs, exact, terms) * self.noise(exact.shape)
+
+
+class _Unquantized(Jitter):
+    """Inputs and weights that would have rounded to the graph's own, and no rounding between layers."""
+
+    def __init__(self, graph: Graph, seed: int, strength: float) -> None:
+        super().__init__(seed, strength)
+        self._graph = graph
+
+    def replay(self, layers: Iterable[Layer], given: Mapping[Port, FloatArray], kernel: Kernel) -> Replay:
+        sources = {port: self._blurred(values, self._graph.info(port)) for port, values in given.items()}
+        return replay(map(self._in_float, layers), sources, self, kernel)
+
+    def __call__(self, layer: Layer, slot: int, inputs: list[FloatArray], exact: FloatArray) -> FloatArray:
+        # Saturation stays, since it often stands in for the float model's ReLU.
+        return np.clip(exact, *layer.outputs[slot].real_range)
+
+    def _in_float(self, layer: Layer) -> Layer:
+        weights = {name: Tensor(self._blurred(tensor.real, tensor.info)) for name, tensor in layer.weights.items()}
+        return replace(layer, weights=weights)
+
+    def _blurred(self, values: FloatArray, info: TensorInfo) -> FloatArray:
+        if not info.quantization:
+            return values
+        return values + _WHOLE_STEPS * info.quantization.scale_array(values.ndim) * self.noise(values.shape)
+
+
+def _magnitude(layer: Layer, inputs: list[FloatArray], exact: FloatArray, terms: int) -> FloatArray:
+    """The size of the numbers that were rounded on the way, which cancellation makes larger than the result."""
+    finite = np.nan_to_num(exact, nan=0.0, posinf=0.0, neginf=0.0)
+    if terms == 1 or layer.type == "Softmax":
+        return np.abs(finite)
+    partial: FloatArray | float = rms(finite) ** 2
+    if "weights" in layer.weights:
+        weights = layer.weights["weights"].real
+        axis = spec(layer).channel_axis
+        rows = np.moveaxis(weights, axis, 0).reshape(weights.shape[axis], -1)
+        partial = np.einsum("ij,ij->i", rows, rows) * rms(inputs[0]) ** 2
+        if "bias" in layer.weights:
+            partial = partial + layer.weights["bias"].real.reshape(-1) ** 2
+        if layer.params.get("layout") == "NCHW":
+            partial = np.reshape(partial, (-1, 1, 1))
+    return np.sqrt(finite * finite + partial)
