@@ -1,10 +1,8 @@
 """Running a model on the host."""
 
-import shutil
-import tempfile
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
@@ -18,7 +16,7 @@ from nndump.capture.recorder import Recorder
 from nndump.capture.scan import scan
 from nndump.core import Graph, NndumpError, NndumpWarning, Port, Progress, Tensor, TensorInfo, no_progress
 from nndump.core.wording import count
-from nndump.formats.files import refuse_overwrite
+from nndump.formats.files import refuse_overwrite, staged_directory
 from nndump.replay.engines import Engine, Timer, untimed
 from nndump.replay.feeding import fit
 
@@ -75,13 +73,14 @@ def run(
     """
     engine, directory = Engine(Path(model), layers=layers), Path(output)
     sources = [inputs] if isinstance(inputs, str) or not isinstance(inputs, Sequence) else list(inputs)
-    replaced = _replaceable(directory, [engine.path, *paths_in(sources)], force)
+    replaceable = partial(_replaceable, directory, [engine.path, *paths_in(sources)], force)
+    replaceable()  # Refuse before the inputs are read.
     wanted = engine.graph.bound_infos("Input")
     notes: list[str] = []
     conversions: list[str] = []
     given = gather(sources, wanted, engine.path, notes)
     requests = {number: _fitted(request, wanted, conversions) for number, request in given.items()}
-    with _staged(directory, replaced) as staging:
+    with staged_directory(directory, replaceable) as staging:
         summaries = _record(engine, requests, staging, layers, profile, progress)
         files = tuple(directory / path.name for path in sorted(staging.iterdir()))
     notes += _abridged(conversions)
@@ -155,26 +154,3 @@ def _replaceable(directory: Path, sources: Sequence[Path], force: bool) -> list[
     for path in earlier:
         refuse_overwrite(path, force)
     return earlier
-
-
-@contextmanager
-def _staged(directory: Path, replaced: Sequence[Path]) -> Iterator[Path]:
-    """A place to write, whose files move to `directory` only if all goes well."""
-    existed = directory.exists()
-    directory.mkdir(parents=True, exist_ok=True)
-    staging = Path(tempfile.mkdtemp(prefix=".nndump-", suffix=".part", dir=directory))
-    try:
-        yield staging
-        for path in replaced:
-            path.unlink()
-        for path in sorted(staging.iterdir()):
-            path.replace(directory / path.name)
-    except NndumpError as error:
-        if not isinstance(cause := error.__cause__, OSError):
-            raise
-        raise NndumpError(f"{directory}: cannot be written: {cause.strerror or cause}.") from cause
-    finally:
-        shutil.rmtree(staging)
-        if not existed:
-            with suppress(OSError):
-                directory.rmdir()

@@ -1,5 +1,6 @@
 """Writes a dump directory as the driver does."""
 
+import os
 import shutil
 import time
 from collections.abc import Mapping, Sequence
@@ -140,15 +141,18 @@ class Recorder:
         recording.written = set(files)
 
     def _append_layers(self, network: int, graph: Graph, records: Mapping[Port, Tensor]) -> None:
-        with (self.directory / log_name(network)).open("ab") as file:
-            length = file.tell()
-            try:
+        path = self.directory / log_name(network)
+        length = path.stat().st_size if path.exists() else 0
+        try:
+            # Closing writes the last bytes, so it can fail too.
+            with path.open("ab") as file:
                 for port, tensor in records.items():
                     layer = graph[port.layer]
                     write_record(file, layer.guid or 0, layer.name, port.slot, tensor)
-            except BaseException:
-                file.truncate(length)
-                raise
+        except BaseException:
+            if path.is_file():
+                os.truncate(path, length)
+            raise
 
     def _now(self) -> Stamp:
         self._clock = max(time.monotonic_ns(), self._clock + 1)

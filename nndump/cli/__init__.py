@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from nndump import __version__
-from nndump.cli.output import exit_on_error
+from nndump.cli.output import exit_on_error, raise_lost_output
 
 COMMANDS = ("diff", "check", "ls", "show", "convert", "graph", "profile", "run", "rename")
 
@@ -18,9 +18,16 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return import_module(f"nndump.cli.{cmd_name}").command if cmd_name in COMMANDS else None
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with exit_on_error():  # Help and the version are printed here.
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         with exit_on_error():
-            return super().invoke(ctx)
+            try:
+                return super().invoke(ctx)
+            finally:
+                raise_lost_output(ctx)
 
 
 def _print_version(ctx: click.Context, _option: click.Parameter, wanted: bool) -> None:

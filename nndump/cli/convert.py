@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from nndump.cli.output import emit, force_option, json_option, progress_bar
+from nndump.cli.output import emit, force_option, json_option, progress_bar, say
 from nndump.cli.tensor_options import tensor_info, tensor_options
 
 
@@ -57,6 +57,6 @@ def command(
         )
     emit(as_json, lambda: conversion_json(result), lambda: conversion_text(result), result.warnings + result.errors)
     if result.commands and not as_json:
-        click.echo(commands_text(result))
+        say(commands_text(result))
     if result.errors:
         sys.exit(2)

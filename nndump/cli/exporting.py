@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from nndump.cli.output import force_option
+from nndump.cli.output import force_option, remark
 
 COMPARISON_TABLES = ("tensors", "findings", "layers")
 PROFILE_TABLES = ("layers", "types", "backends", "kernels", "counters", "changes")
@@ -50,7 +50,7 @@ class Exports:
         for name, path in self.files:
             table = self.table if name == "csv" else None
             for written in export(result, path, to=name, table=table, values=self.values, force=self.force):
-                click.echo(f"wrote {printable(written)}", err=True)
+                remark(f"wrote {printable(written)}")
 
 
 def export_options(tables: tuple[str, ...] = COMPARISON_TABLES, *, junit: bool = True) -> Callable[[Command], Command]:

@@ -2,7 +2,9 @@
 
 import io
 import os
+import signal
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -18,6 +20,16 @@ if TYPE_CHECKING:
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 force_option = click.option("--force", is_flag=True, help="Overwrite files that exist.")
 
+_LOST_OUTPUT = "nndump.lost_output"
+
+
+class _Terminated(KeyboardInterrupt):
+    """A signal to stop. It unwinds as Ctrl-C does, so that partial files go and devices are restored."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self.number = number
+
 
 def emit(
     as_json: bool,
@@ -29,7 +41,7 @@ def emit(
     if as_json:
         from nndump.report.strict_json import dumps
 
-        click.echo(dumps(document()))
+        say(dumps(document()))
     else:
         from rich.console import Console
 
@@ -37,9 +49,23 @@ def emit(
         console = Console(highlight=False, width=None if sys.stdout.isatty() else 1000)
         with console.capture() as captured:
             console.print(terminal())
-        click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()), color=True)
+        say("\n".join(line.rstrip() for line in captured.get().splitlines()))
     for note in notes:
         _complain("warning", note)
+
+
+def say(text: str) -> None:
+    """Print on stdout. If that fails, the command still writes its files, and then exits 2."""
+    try:
+        click.echo(text, color=True)
+    except OSError as error:
+        click.get_current_context().meta[_LOST_OUTPUT] = error
+
+
+def remark(text: str) -> None:
+    """Print on stderr. With nowhere to say it, the exit status must still be the right one."""
+    with suppress(OSError):
+        click.echo(text, err=True)
 
 
 @contextmanager
@@ -61,16 +87,22 @@ def progress_bar() -> Iterator["Progress"]:
 @contextmanager
 def exit_on_error() -> Iterator[None]:
     """Turn warnings and failures into one line each. Exit status 1 is left to mean `different`."""
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-        sys.stdout.reconfigure(errors="backslashreplace")  # A name need not exist in the locale's character set.
+    _prepare_streams()
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _unwinding_on_signals():
             warnings.showwarning = lambda message, *_where, **_how: _complain("warning", message)
             yield
-    except (click.ClickException, click.exceptions.Exit):
+    except click.exceptions.Exit:
         raise
+    except click.ClickException as error:
+        with suppress(OSError):
+            error.show()
+        sys.exit(2)
     except BrokenPipeError:
         sys.exit(2)
+    except _Terminated as stop:
+        _complain("error", f"stopped by {signal.Signals(stop.number).name}.")
+        sys.exit(128 + stop.number)
     except KeyboardInterrupt:
         _complain("error", "interrupted.")
         sys.exit(130)
@@ -82,6 +114,49 @@ def exit_on_error() -> Iterator[None]:
     finally:
         _flush_or_discard(sys.stdout)
         _flush_or_discard(sys.stderr)
+
+
+def raise_lost_output(context: click.Context) -> None:
+    """Call when the command is done: a result that nobody could read is an error, whatever the verdict."""
+    if error := context.meta.get(_LOST_OUTPUT):
+        raise OSError(error.errno, f"cannot be written: {error.strerror}", "stdout")
+
+
+def _prepare_streams() -> None:
+    # A closed stream's number would go to the next file that is opened, and a library's messages into that file.
+    for name, access in (("stdin", os.O_RDONLY), ("stdout", os.O_RDONLY), ("stderr", os.O_WRONLY)):
+        if getattr(sys, name) is None:
+            descriptor = os.open(os.devnull, access)  # Read-only for stdout, so that writing a result fails.
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, "r" if name == "stdin" else "w", errors="backslashreplace"))
+    if not isinstance(stdout := sys.stdout, io.TextIOWrapper):
+        return
+    if stdout.errors == "strict":
+        stdout.reconfigure(errors="backslashreplace")  # A name need not exist in the locale's character set.
+    if isinstance(stdout.buffer, io.FileIO):  # Unbuffered, as with `python -u`, a short write passes in silence.
+        sys.stdout = os.fdopen(stdout.fileno(), "w", encoding=stdout.encoding, errors=stdout.errors, closefd=False)
+
+
+@contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    stopping = False
+
+    def stop(number: int, _frame: object) -> None:
+        nonlocal stopping
+        if not stopping:  # `timeout` signals twice, and the second must not cut the cleaning short.
+            stopping = True
+            raise _Terminated(number)
+
+    wanted = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
+    may_handle = threading.current_thread() is threading.main_thread()
+    handled = [each for each in wanted if may_handle and signal.getsignal(each) is signal.SIG_DFL]  # Not under nohup.
+    for each in handled:
+        signal.signal(each, stop)
+    try:
+        yield
+    finally:
+        for each in handled:
+            signal.signal(each, signal.SIG_DFL)
 
 
 def _flush_or_discard(stream: TextIO) -> None:
@@ -107,5 +182,4 @@ def _describe(error: Exception) -> str:
 def _complain(level: str, message: object) -> None:
     from nndump.report.terminal import printable
 
-    with suppress(OSError):  # With nowhere to say it, the exit status must still be the right one.
-        click.echo(f"{level}: {printable(message)}", err=True)
+    remark(f"{level}: {printable(message)}")

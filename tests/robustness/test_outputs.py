@@ -72,7 +72,7 @@ def test_a_full_disk(here, arguments):
         before = contents(here)
         done = started(arguments, stdout=stdout, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0)))
     assert (done.returncode, contents(here)) == (2, before)
-    assert re.fullmatch(rb"error: (out(\.npz)?: cannot be written: )?File too large\.\n", done.stderr)
+    assert re.fullmatch(rb"error: (stdout|out|out\.npz): cannot be written: File too large\.\n", done.stderr)
 
 
 @pytest.mark.parametrize("arguments", ["ls a", "ls absent"])
