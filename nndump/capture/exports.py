@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nndump.capture.dumps import RequestDumps, contradiction, latest
-from nndump.capture.join import disagreements, join
+from nndump.capture.join import contradictions, join
 from nndump.capture.listing import Listing
 from nndump.capture.names import Kind, NetworkFile, Stamp
 from nndump.capture.problems import reported
@@ -54,9 +54,9 @@ class Exports:
 
 
 def strict_join(model: Graph, optimized: Graph) -> Graph:
-    """The join, if no layer differs: a stale model may be a near twin of the one that ran."""
+    """The join, if no layer's parameters differ: a stale model may be a near twin of the one that ran."""
     joined = join(model, optimized)
-    if differences := disagreements(joined, optimized):
+    if differences := contradictions(joined, optimized):
         raise NndumpError(f"{differences[0]}.")
     return joined
 

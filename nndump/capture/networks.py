@@ -1,12 +1,15 @@
 """Builds a Network from its files, and decides which of them can be trusted."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from nndump.capture.dumps import RequestDumps, contradiction, latest
 from nndump.capture.exports import Export, Exports, GraphFile, strict_join
+from nndump.capture.join import disagreements
 from nndump.capture.problems import START_AFRESH
 from nndump.capture.requests import build_requests
 from nndump.core import Graph, Network, NndumpError, Problem, StoredTensor, TensorInfo
+from nndump.core.wording import some
 
 
 def build_network(
@@ -27,6 +30,7 @@ def build_network(
     if model and dot and full and optimized:
         try:
             graph = strict_join(full, optimized)
+            problems += _unjoined(graph, optimized, model.path, dot.path)
         except NndumpError as error:
             cause = f"contradicts {dot.path.name}, so it is not used: {error}"
             way_out = f"{START_AFRESH} If it was the optimizer that changed the network, move the DOT away instead."
@@ -36,6 +40,15 @@ def build_network(
     requests, orphans = build_requests(network, dumps, graph, hint, problems)
     paths = (model.path if model else None, dot.path if dot else None)
     return Network(network, requests, graph, optimized, *paths, problems=tuple(problems)), orphans
+
+
+def _unjoined(joined: Graph, optimized: Graph, model: Path, dot: Path) -> list[Problem]:
+    if not (clauses := disagreements(joined, optimized)):
+        return []
+    effect = "The model is used as it stands, and a layer with no node has no guid, time or logged value."
+    return [
+        Problem(f"{model}: a part of it could not be joined to {dot.name}: {some(clauses)}. {effect}", model, False)
+    ]
 
 
 def _unless_contradicted(

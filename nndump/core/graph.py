@@ -47,6 +47,7 @@ class Layer:
     fused: bool = False  # The optimizer merged it into a later layer, so its output never existed on the device.
     half: bool = False  # Declared float32, but the optimizer made it run in float16.
     operator: Operator | None = None  # Where it came from. An operator and its fused activation share one.
+    half_weights: bool = False  # The backend had no float16 kernel for it, but its weights were rounded by then.
 
     @property
     def label(self) -> str:

@@ -24,11 +24,10 @@ def storage_type(layer: Layer, slot: int) -> DataType:
 
 def narrowed(layer: Layer, inputs: Sequence[FloatArray]) -> tuple[Layer, Sequence[FloatArray]]:
     """The layer and inputs that the device sees: rounded to float16 if the optimizer made it run in that."""
-    if not layer.half:
-        return layer, inputs
-    floats = 1 if spec(layer).operands is Operands.INDEXED else len(inputs)
-    inputs = [*(_to_float(values, DataType.FLOAT16) for values in inputs[:floats]), *inputs[floats:]]
-    if layer.weights:
+    if layer.half:
+        floats = 1 if spec(layer).operands is Operands.INDEXED else len(inputs)
+        inputs = [*(_to_float(values, DataType.FLOAT16) for values in inputs[:floats]), *inputs[floats:]]
+    if layer.weights and (layer.half or layer.half_weights):
         layer = replace(layer, weights={name: _half_weights(tensor) for name, tensor in layer.weights.items()})
     return layer, inputs
 

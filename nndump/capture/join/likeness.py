@@ -5,6 +5,7 @@ from typing import Any
 
 from nndump.core import Layer, TensorInfo
 from nndump.formats.armnn.naming import BINARY_TYPES
+from nndump.formats.armnn.schema import ENUMS
 
 RESHAPABLE = ("Activation", "Addition", "Multiplication", "Floor", "Constant")
 """Types whose axes the optimizer may reorder, as it moves a permute up through them or prepares a broadcast."""
@@ -12,6 +13,10 @@ RESHAPABLE = ("Activation", "Addition", "Multiplication", "Floor", "Constant")
 OPAQUE = ("PreCompiled", "Fused")
 """Types that stand for a part of the model which a backend took over whole."""
 
+REDUCTIONS = ("Reduce", "Mean")
+"""Types that Arm's backends may turn into a chain of nodes, one for each axis."""
+
+_ENUM_VALUES = frozenset(value for values in ENUMS.values() for value in values)
 
 # A DOT that does not print the operation leaves the general type.
 _GENERAL = dict.fromkeys(BINARY_TYPES.values(), "ElementwiseBinary") | {"Mean": "Reduce"}
@@ -43,12 +48,22 @@ def alike(layer: Layer, node: Layer) -> bool:
     return layer.type in RESHAPABLE and bool(layer.outputs) and layer.outputs[0].size == node.outputs[0].size
 
 
+def ends_chain(layer: Layer, node: Layer) -> bool:
+    """Whether the node reduces only the last of the layer's axes."""
+    return layer.type in REDUCTIONS and len(layer.params.get("axes", ())) > len(node.params.get("axes", ())) == 1
+
+
+def is_unknown_name(value: Any) -> bool:
+    """A newer release or a vendor may print an enum value under a name that says nothing about the network."""
+    return isinstance(value, str) and value not in _ENUM_VALUES
+
+
 def differences(layer: Layer, node: Layer, *, padded: bool = False) -> list[tuple[str, Any, Any]]:
     """(parameter, the model's value, the DOT's) where they differ. `padded` says that a Pad was folded in."""
     ours, theirs = dict(layer.params), node.params
     if layer.type == "Activation" and "fused_function" in theirs:
         theirs = node.fused_params
-    elif layer.type != node.type or layer.type in ("Input", "Output", "Reshape", "Reduce"):
+    elif layer.type != node.type or layer.type in ("Input", "Output", "Reshape") or ends_chain(layer, node):
         return []
     if layer.type == "Convolution2d" and "weights" in layer.weights:
         ours["kernel"] = layer.weights["weights"].shape[1:3]

@@ -12,9 +12,11 @@ from typing import NamedTuple
 from nndump.capture.join.axis_order import Order, before_layer, before_node, order_of
 from nndump.capture.join.likeness import (
     OPAQUE,
+    REDUCTIONS,
     RESHAPABLE,
     alike,
     differences,
+    ends_chain,
     same_output,
     same_shape,
 )
@@ -49,6 +51,13 @@ def trace(model: Graph, optimized: Graph, outputs: Iterable[tuple[Layer, Layer]]
     return tracer.forwards(tracer.places)
 
 
+def _removable(layer: Layer, reader: Layer) -> bool:
+    """Whether the optimizer can do without the layer, and leave its work to the node that read it."""
+    if layer.type == "Pad":
+        return reader.type in PAD_FOLDING
+    return layer.type in MOVES or layer.type == "BroadcastTo"
+
+
 class _Tracer:
     def __init__(self, model: Graph, optimized: Graph) -> None:
         self.model = model
@@ -78,7 +87,7 @@ class _Tracer:
             self.bind(group, node, order if layer.type in RESHAPABLE else ())
         elif node.type in MOVES and node.inputs and self.added(step):
             self.pending.append(_Step(layer, self.sources(node)[0], reader, before_node(order, node)))
-        elif layer.inputs and (layer.type in MOVES or (layer.type == "Pad" and reader.type in PAD_FOLDING)):
+        elif layer.inputs and _removable(layer, reader):
             self.places.setdefault(layer.id, Place(reader, fused=True))
             self.pending.append(_Step(self.producers(layer)[0], node, reader, before_layer(order, layer)))
         else:
@@ -88,14 +97,32 @@ class _Tracer:
         """The layers that `node` computes, from `layer` back to the first; none if it does not compute `layer`."""
         if layer.type in MOVES and node.type in MOVES:
             return [layer] if not order and same_output(layer, node) else []
+        if pair := self.replaced_pair(layer, node):
+            return pair
         group = [layer]
-        if layer.type == "Activation" and "fused_function" in node.params:
+        if node.params.get("fused_function") == "BoundedReLu" and (clamp := self.clamp(layer)):
+            group = [*clamp, self.producers(clamp[-1])[0]]
+        elif layer.type == "Activation" and "fused_function" in node.params:
             group += self.producers(layer)[:1]
         if group[-1].type == "BatchNormalization" and node.type in ("Convolution2d", "DepthwiseConvolution2d"):
             group += self.producers(group[-1])[:1]
         while node.type == "Constant" and group[-1].type in ("Dequantize", *MOVES) and len(group) <= _LOOK_AHEAD:
             group += self.producers(group[-1])[:1]
         return group if alike(group[-1], node) else []
+
+    def replaced_pair(self, layer: Layer, node: Layer) -> list[Layer]:
+        """The layer and the one before it, if the optimizer makes a node of this other type from two such layers."""
+        if not (layer.inputs and same_output(layer, node)):
+            return []
+        first = self.producers(layer)[0]
+        if (layer.type, node.type) == ("BatchToSpaceNd", "DepthToSpace") and first.params.get("axes") == (3, 1, 2, 0):
+            return [layer, first]
+        return self.clamp(layer) if node.params.get("function") == "BoundedReLu" else []
+
+    def clamp(self, layer: Layer) -> list[Layer]:
+        """A Minimum and the Maximum that it reads, which releases from 2024 turn into a BoundedReLu."""
+        maxima = [source for source in self.producers(layer) if source.type == "Maximum"]
+        return [layer, maxima[0]] if layer.type == "Minimum" and maxima else []
 
     def added(self, step: _Step) -> bool:
         """Of a moving node and a layer that it does not compute: whether to pass over the node, not the layer."""
@@ -117,12 +144,22 @@ class _Tracer:
                 elsewhere = bool(order) or layer is not group[0] or not same_output(layer, node)
                 self.places[layer.id] = Place(node, elsewhere)
         self.bound.add(group[0].id)
-        producers, sources = self.producers(group[-1]), self.sources(node)
+        producers, sources = self.producers(group[-1]), self.operands(group[-1], node)
         if len(producers) == len(sources) == 2 and self.agreeing(producers, sources) == 0:
             sources = sources[::-1] if self.agreeing(producers, sources[::-1]) == 2 else sources
-        order = before_node(before_layer(order, group[-1]), node)
+        if node.type != "DepthToSpace":  # It does the work of the permute that it was made from.
+            order = before_node(before_layer(order, group[-1]), node)
         # The DOT's further inputs are the Constant layers of weights.
         self.pending.extend(_Step(*pair, node, order) for pair in zip(producers, sources, strict=False))
+
+    def operands(self, layer: Layer, node: Layer) -> list[Layer]:
+        """The nodes that give the layer's inputs: those that `node` reads, unless the layer became several nodes."""
+        sources = self.sources(node)
+        if ends_chain(layer, node):
+            for _ in layer.params["axes"][1:]:
+                if sources and sources[0].type in REDUCTIONS:
+                    sources = self.sources(sources[0])
+        return sources
 
     def agreeing(self, layers: list[Layer], nodes: list[Layer]) -> int:
         pairs = zip(layers, nodes, strict=True)

@@ -104,6 +104,8 @@ class _Reader:
             return replace(layer, outputs=(value.info,), weights={"value": value})
         for info in layer.outputs:
             weights.check_scales(info)
+        if layer.type == "Input":
+            return self.input(layer, wiring)
         if "descriptor" in record:
             layer = self.described(layer, record["descriptor"], wiring)
         if layer.type in weights.WEIGHTED:
@@ -112,6 +114,18 @@ class _Reader:
         if kind == "Cast" and (stored := wiring.info(layer.inputs[0]).quantization) and stored.axis is None:
             params = {"input_scale": stored.scales[0], "input_zero_point": stored.zero_point}  # It casts stored values.
         return replace(layer, type=kind, params=params, weights=_inline_constants(layer.type, record))
+
+    def input(self, layer: Layer, wiring: Graph) -> Layer:
+        """An integer input has a scale only if it is a bias, as in the CTS's `all_tensors_as_inputs` tests."""
+        for reader in wiring.consumers(layer.id):
+            if reader.type in weights.WEIGHTED and reader.inputs[2:3] == (Port(layer.id),):
+                slot = _by_index(self.records[layer.id]["base"]["base"]["outputSlots"])[0]
+                stored = read_info(slot["tensorInfo"], bias=True)
+                source, kernel = map(wiring.info, reader.inputs[:2])
+                info = replace(stored, quantization=weights.bias_quantization(stored, source, kernel))
+                weights.check_scales(info)
+                return replace(layer, outputs=(info,))
+        return layer
 
     def described(self, layer: Layer, descriptor: Record | None, wiring: Graph) -> Layer:
         if descriptor is None:

@@ -51,15 +51,19 @@ def _depthwise_from_file(weights: Tensor, old: bool) -> Tensor:
 
 
 def bias_from_file(bias: Tensor, source: TensorInfo, weights: TensorInfo) -> Tensor:
-    """NNAPI gives a per-channel bias the scale 0, which stands for the input's scale times each of the weights'."""
-    quantization = bias.info.quantization
-    if quantization and not any(quantization.scales):
-        quantization = None
-        if source.quantization and weights.quantization:
-            scales = np.float32(source.quantization.scales[0]) * np.array(weights.quantization.scales, np.float32)
-            quantization = Quantization(tuple(scales.tolist()), 0, None if len(scales) == 1 else 0)
-    flat = Tensor(bias.data.reshape(-1), TensorInfo(None, bias.dtype, quantization))
+    flat = Tensor(bias.data.reshape(-1), TensorInfo(None, bias.dtype, bias_quantization(bias.info, source, weights)))
     return checked(_with_axis(flat, flat.data, 0))
+
+
+def bias_quantization(bias: TensorInfo, source: TensorInfo, weights: TensorInfo) -> Quantization | None:
+    """NNAPI gives a per-channel bias the scale 0, which stands for the input's scale times each of the weights'."""
+    stated = bias.quantization
+    if not stated or any(stated.scales):
+        return stated and replace(stated, axis=None if stated.axis is None else 0)
+    if not (source.quantization and weights.quantization):
+        return None
+    scales = np.float32(source.quantization.scales[0]) * np.array(weights.quantization.scales, np.float32)
+    return Quantization(tuple(scales.tolist()), 0, None if len(scales) == 1 else 0)
 
 
 def checked(tensor: Tensor) -> Tensor:

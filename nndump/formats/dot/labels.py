@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from nndump.formats.armnn.descriptors import concat_axis, inverse
 from nndump.formats.armnn.naming import canonical
+from nndump.formats.armnn.schema import ENUMS
 
 Parser = Callable[[str], Any]
 
@@ -102,6 +103,9 @@ KEYS: dict[str, tuple[str, Parser]] = {
 }
 """Arm NN's key -> the graph model's parameter, and how to read its value."""
 
+_SPELLINGS = {("PaddingMode", "Exclude"): "Constant", ("ResizeMethod", "NearestNeighbour"): "NearestNeighbor"}
+"""The enum values that a DOT does not print under their own names."""
+
 
 def parse_label(text: str) -> Label:
     """`text` is what lies between the braces. Raises ValueError for a value that is not what its key needs."""
@@ -132,10 +136,15 @@ def _fields(text: str) -> dict[str, str]:
 
 def _params(kind: str, fields: dict[str, str]) -> dict[str, Any]:
     keys = KEYS | {"Axis": ("axes", integers)} if kind in ("Mean", "Reduce") else KEYS
-    # Arm NN has no name for some of its own enum values.
-    params: dict[str, Any] = {
-        keys[key][0]: keys[key][1](text) for key, text in fields.items() if key in keys and text != "Unknown"
-    }
+    params: dict[str, Any] = {}
+    for key, text in fields.items():
+        if key in keys and text != "Unknown":  # Arm NN has no name for some of its own enum values.
+            name, parse = keys[key]
+            try:
+                params[name] = parse(_SPELLINGS.get((key, text), text))
+            except ValueError:
+                if kind in ENUMS["LayerType"]:  # A vendor's layer may mean something else by one of Arm NN's keys.
+                    raise
     origins = tuple(integers(text) for key, text in fields.items() if key.startswith("MergeTo#"))
     if kind == "Splitter":
         sizes = tuple(integers(text) for key, text in fields.items() if key.startswith("ViewSizes#"))
@@ -146,8 +155,6 @@ def _params(kind: str, fields: dict[str, str]) -> dict[str, Any]:
         params["axes"] = inverse(params["axes"])
     if kind == "StridedSlice":
         params.pop("layout", None)
-    if params.get("method") == "NearestNeighbour":
-        params["method"] = "NearestNeighbor"
     if "TargetHeight" in fields and "TargetWidth" in fields:
         params["size"] = (int(fields["TargetHeight"]), int(fields["TargetWidth"]))
     if kind == "Convolution2d" and "FilterHeight" in fields and "FilterWidth" in fields:

@@ -103,6 +103,8 @@ def _fields(kind: str, params: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _value(key: str, value: Any) -> str:
+    if (key, value) == ("PaddingMode", "Constant"):
+        return "Exclude"
     if key == "Padding(T,L,B,R)":
         top, bottom, left, right = value
         return f"({top},{left},{bottom},{right})"
