@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from nndump.capture.names import dump_name
+from nndump.capture.names import dump_name, parse_name
 from nndump.core import Capture, Network, Request, StoredTensor
 from nndump.formats.masks import MASK_KEY
 
@@ -41,8 +41,13 @@ def _wanted_names(capture: Capture) -> Iterator[tuple[str, str, StoredTensor]]:
         for request in network.requests:
             for role, tensors in (("Input", request.inputs), ("Output", request.outputs)):
                 for index, stored in tensors.items():
-                    yield "", dump_name(network.id, request.number, role, index).removesuffix(".dump"), stored
+                    dumped = dump_name(network.id, request.number, role, index).removesuffix(".dump")
+                    yield "", _own_name(stored, capture) or dumped, stored
             for port, stored in request.layers.items():
+                if own := _own_name(stored, capture):
+                    if stored.path not in {output.path for output in request.outputs.values()}:
+                        yield "", own, stored
+                    continue
                 kind = network.graph[port.layer].type if network.graph else ""
                 yield LAYER_FOLDER, f"{request_prefix(network, request)}.{_layer_name(stored, kind)}", stored
     for stored in capture.loose:
@@ -50,6 +55,13 @@ def _wanted_names(capture: Capture) -> Iterator[tuple[str, str, StoredTensor]]:
             yield "", stored.name, stored
         else:
             yield LAYER_FOLDER if capture.networks else "", f"run{stored.iteration}.{_layer_name(stored)}", stored
+
+
+def _own_name(stored: StoredTensor, capture: Capture) -> str | None:
+    """A file that the user named keeps that name, with its sub-folder before it."""
+    if not stored.whole_file or not stored.path or parse_name(stored.path):
+        return None
+    return stored.path.relative_to(capture.path).with_suffix("").as_posix()
 
 
 def _layer_name(stored: StoredTensor, kind: str = "") -> str:

@@ -2,13 +2,16 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from nndump.capture.names import DumpFile, Kind, NetworkFile, natural_order, parse_name
 from nndump.core import NndumpError
 from nndump.core.wording import some
+
+REQUEST_PARTS = ("input", "inputs", "output", "outputs", "layers", "tensors")
+"""Sub-folders that hold a part of one request."""
 
 _LAYER_FOLDER = "armnnintermediatelayeroutputs"
 _TENSOR_SUFFIXES = (".npy", ".npz", ".raw", ".bin", ".dump")
@@ -31,6 +34,11 @@ class Listing:
     @property
     def from_driver(self) -> bool:
         return bool(self.dumps or self.network_files)
+
+    @property
+    def models(self) -> list[Path]:
+        """Those under names of the user's own."""
+        return [path for path in self.others if path.suffix.lower() in (".tflite", ".armnn")]
 
     def of_kind(self, kind: Kind) -> list[NetworkFile]:
         return [file for file in self.network_files if file.kind is kind]
@@ -92,8 +100,21 @@ def _add_file(listing: Listing, path: Path) -> None:
         listing.others.append(path)
 
 
-def find_listing(path: Path) -> Listing:
-    """The directory's files, or those one level down, where `adb pull` into an existing directory puts them."""
+def folder_number(path: Path) -> int | None:
+    numbers = re.findall(r"[0-9]{1,9}", path.name)
+    return int(numbers[-1]) if numbers else None
+
+
+def are_numbered(folders: Sequence[Listing]) -> bool:
+    """Whether each has a number of its own, as `run1` and `run2` do."""
+    return len({folder_number(folder.path) for folder in folders} - {None}) == len(folders)
+
+
+def find_listing(path: Path, *, has_model: bool = False) -> Listing:
+    """The directory's files, or those one level down, where `adb pull` into an existing directory puts them.
+
+    Several sub-folders of tensor files are the requests of one capture, if there is a model or they are numbered.
+    """
     top = list_directory(path)
     if top.from_driver or top.tensors:
         return top
@@ -101,6 +122,10 @@ def find_listing(path: Path) -> Listing:
     choices = [listing for listing in below if listing.from_driver]
     if not choices and not top.logs and not top.layer_files:
         choices = [listing for listing in below if listing.tensors or listing.layer_files]
+        in_parts = any(listing.path.name.lower() in REQUEST_PARTS for listing in choices)
+        as_requests = has_model or top.models or (len(choices) > 1 and are_numbered(choices))
+        if (in_parts or as_requests) and all(listing.tensors for listing in choices):
+            return top
     if len(choices) > 1:
         names = some([listing.path.name for listing in choices])
         raise NndumpError(f"{path}: holds several captures ({names}); name one of them.")

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from nndump.capture.folder_request import parse_role
 from nndump.capture.problems import reported
+from nndump.capture.tensor_names import TensorNames
 from nndump.core import Graph, Network, Problem, Request, StoredTensor, Tensor
 from nndump.core.wording import some
-from nndump.formats.profiles.ethosu_tensors import split_feature_maps
+from nndump.formats.profiles.ethosu_tensors import is_feature_map_file, split_feature_maps
 from nndump.formats.tensor_files import stored_tensor, tensor_format
 
 _ONE_TENSOR = re.compile(r"(input|output)[_ -]?([0-9]+)\.[a-z]+\Z", re.IGNORECASE)
@@ -30,6 +32,15 @@ def feature_map_tensors(path: Path, model: Graph) -> list[StoredTensor]:
 
 def _read_part(path: Path, model: Graph, name: str) -> Tensor:
     return split_feature_maps(path, model)[name]
+
+
+def is_runner_folder(paths: Sequence[Path], names: TensorNames) -> bool:
+    """Whether these are an Ethos-U runner's files, each with all the inputs or all the outputs of one request."""
+    if not paths or not all(path.is_file() and tensor_format(path) == "raw" for path in paths):
+        return False
+    if any(_ONE_TENSOR.search(path.name) for path in paths):
+        return False
+    return any(map(is_feature_map_file, paths)) or not any(parse_role(p.stem) or names.find(p.stem) for p in paths)
 
 
 def runner_network(paths: Sequence[Path], model: Graph, model_path: Path) -> tuple[Network, list[StoredTensor]]:

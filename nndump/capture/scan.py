@@ -5,11 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from nndump.capture.directory import dump_in_context, read_networks
+from nndump.capture.folder import loose_tensors, read_folder
 from nndump.capture.layer_logs import index_logs
 from nndump.capture.layer_values import attach_layer_values
 from nndump.capture.listing import Listing, find_listing, is_layer_file, list_directory
 from nndump.capture.problems import reported
-from nndump.capture.raw_files import feature_map_tensors, named_tensor, runner_network
+from nndump.capture.raw_files import feature_map_tensors, is_runner_folder, named_tensor, runner_network
+from nndump.capture.tensor_names import TensorNames
 from nndump.core import Capture, Graph, NndumpError, Problem, TensorInfo
 from nndump.core.wording import count, some
 from nndump.formats.files import how_it_starts
@@ -22,17 +24,19 @@ from nndump.formats.tensor_files import stored_tensors, tensor_format
 def scan(path: Path, layers: Path | None = None, model: Path | None = None, info: TensorInfo | None = None) -> Capture:
     """What `path` holds. Values are read only to tell which request a log's layer values belong to.
 
-    `layers` names layer values to use in place of the directory's own. `model` types raw files, and `info` types
-    whatever no model does.
+    `layers` names layer values to use in place of the directory's own. `model` is what a folder of tensor files
+    ran, and types raw files. `info` types whatever no model does.
     """
     for given in (path, layers, model):
         if given and not given.exists():
             raise NndumpError(f"{given}: no such file or directory.")
     if not path.is_dir():
         return _scan_file(path, model, info)
-    listing = find_listing(path)
-    capture = read_networks(listing, info)
-    capture = _with_tensor_files(capture, listing, model, info)
+    listing = find_listing(path, has_model=bool(model))
+    if listing.from_driver:
+        capture = _with_tensor_files(read_networks(listing, info), listing, model, info)
+    else:
+        capture = _read_plain_folder(listing, model, info)
     capture = _with_layer_values(capture, listing, layers, info)
     return replace(capture, problems=capture.problems + tuple(_remarks(capture, listing)))
 
@@ -54,27 +58,32 @@ def _scan_file(path: Path, model: Path | None, info: TensorInfo | None) -> Captu
     return Capture(path, loose=(stored,) if stored else tuple(stored_tensors(path, info)), problems=tuple(doubts))
 
 
+def _read_plain_folder(listing: Listing, model: Path | None, info: TensorInfo | None) -> Capture:
+    """A folder that no driver wrote. Its model is the one that is named, or else the only one in it."""
+    if not model and len(listing.models) == 1:
+        model = listing.models[0]
+    maps = [path for path in listing.others if is_feature_map_file(path) and (model or info)]
+    listing.tensors += maps
+    listing.others = [path for path in listing.others if path not in maps and not (model and path.samefile(model))]
+    if not model:
+        return loose_tensors(listing, info)
+    names = TensorNames(read_graph(model), model)
+    if is_runner_folder(listing.tensors, names):
+        network, unused = runner_network(listing.tensors, names.graph, model)
+        return Capture(listing.path, (network,), tuple(unused))
+    return read_folder(listing, names, info)
+
+
 def _with_tensor_files(capture: Capture, listing: Listing, model: Path | None, info: TensorInfo | None) -> Capture:
     """Add the files that the driver did not name. Beside its dumps, one that cannot be read loses no data."""
-    networks, loose, problems = list(capture.networks), list(capture.loose), list(capture.problems)
+    loose, problems = list(capture.loose), list(capture.problems)
     paths = [path for path in listing.tensors if not is_mask(path)]
-    if not listing.from_driver:
-        paths += [path for path in listing.others if is_feature_map_file(path) and (model or info)]
-        listing.others = sorted(set(listing.others) - set(paths))
     graph = read_graph(model) if model and paths else None
-    feature_maps = []
     for path in paths:
         with reported(problems, path, blocking=not listing.dumps):
-            if graph and (stored := named_tensor(path, graph)):
-                loose.append(stored)
-            elif graph and not networks and tensor_format(path) == "raw":
-                feature_maps.append(path)
-            else:
-                loose += stored_tensors(path, info)
-    if model and graph and feature_maps:
-        network, unused = runner_network(feature_maps, graph, model)
-        networks, loose = [network], loose + unused
-    return Capture(capture.path, tuple(networks), tuple(loose), tuple(problems))
+            stored = named_tensor(path, graph) if graph else None
+            loose += [stored] if stored else stored_tensors(path, info)
+    return replace(capture, loose=tuple(loose), problems=tuple(problems))
 
 
 def _layer_listing(path: Path) -> Listing:

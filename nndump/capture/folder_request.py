@@ -1,0 +1,265 @@
+"""Tells which of a model's tensors each file of one request holds: by its name, or else by its size."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from nndump.capture.problems import reported
+from nndump.capture.tensor_names import TensorNames
+from nndump.core import NndumpError, Port, Problem, Request, StoredTensor, Tensor, TensorInfo
+from nndump.core.wording import count
+from nndump.formats.hints import merged_info
+from nndump.formats.profiles.ethosu_tensors import split_bytes
+from nndump.formats.tensor_files import stored_tensor, tensor_format
+
+REQUEST = re.compile(r"(?<![a-z])(?:request|req|iteration|iter|run|frame|sample)[-_ ]?(\d{1,9})", re.I)
+DRIVER_PREFIX = re.compile(r"(?P<network>\d{1,9})(?:_(?P<request>\d{1,9}))?(?:\.dump_|[._])(?=Input|Output)")
+_ROLE = re.compile(r"(?<![a-z])(?:(?P<input>input|in|ifm)|output|out|ofm)s?(?![a-z])[-_ ]?(?P<index>\d{1,9})?", re.I)
+_OPERATOR = re.compile(r"(?<![a-z])(?:op|layer|conv|block|tensor)[-_ ]?\d", re.I)
+_ROLES = ("Input", "Output")
+
+
+@dataclass(frozen=True)
+class Role:
+    role: str  # "Input" or "Output".
+    index: int | None
+
+
+def parse_role(name: str) -> Role | None:
+    """What a name such as `output1` or `gpu_ofm` says. `conv2_output` is a layer's, and says nothing."""
+    matches = [] if _OPERATOR.search(name) else list(_ROLE.finditer(name))
+    if not matches:
+        return None
+    last = matches[-1]
+    return Role("Input" if last["input"] else "Output", int(last["index"]) if last["index"] else None)
+
+
+class Placing:
+    """The files of one request as inputs, outputs and layer values, typed by the model."""
+
+    def __init__(self, names: TensorNames, tensors: Sequence[StoredTensor]) -> None:
+        self._names, self._graph = names, names.graph
+        self._ports = {
+            "Input": [Port(layer.id) for layer in self._graph.inputs],
+            "Output": [layer.inputs[0] for layer in self._graph.outputs],
+        }
+        self.inputs: dict[int, StoredTensor] = {}
+        self.outputs: dict[int, StoredTensor] = {}
+        self.layers: dict[Port, StoredTensor] = {}
+        self.unplaced: list[StoredTensor] = []
+        self.problems: list[Problem] = []
+
+        rest = self._place_numbered(tensors)
+        rest = [stored for stored in rest if not self._place_named(stored)]
+        self._bind_named_ends()
+        # A file that says `output` has the first choice.
+        rest.sort(key=lambda stored: parse_role(stored.name) is None)
+        self.unplaced = [stored for stored in rest if not self._place_by_size(stored, rest)]
+
+    def requests(self, number: int) -> list[Request]:
+        """One request, or several if every array stacks them along a first axis."""
+        inputs, outputs = (
+            {index: replace(stored, name=f"{role}{index}") for index, stored in sorted(self._held(role).items())}
+            for role in _ROLES
+        )
+        request = Request(number, inputs, outputs, self._layer_values())
+        depths = {_depth(stored, self._graph.info(port)) for port, stored in self._placed()}
+        depth = depths.pop() if len(depths) == 1 else None
+        return [_unstacked(request, row) for row in range(depth)] if depth else [request]
+
+    def _held(self, role: str) -> dict[int, StoredTensor]:
+        return self.inputs if role == "Input" else self.outputs
+
+    def _placed(self) -> list[tuple[Port, StoredTensor]]:
+        ends = [(self._ports[role][index], stored) for role in _ROLES for index, stored in self._held(role).items()]
+        return ends + list(self.layers.items())
+
+    def _layer_values(self) -> dict[Port, StoredTensor]:
+        """In running order, with the outputs: the last layer can be judged alone only if its result is among them."""
+        if not self.layers:
+            return {}
+        sizes = Counter(info.size for info in self._graph.bound_infos("Output"))
+        values = dict(self.layers)
+        for index, stored in self.outputs.items():
+            port = self._ports["Output"][index]
+            # Outputs of one size may be in another order, which is no layer's fault.
+            if sizes[self._graph.info(port).size] == 1:
+                values.setdefault(port, stored)
+        order = {layer.id: position for position, layer in enumerate(self._graph)}
+        return dict(sorted(values.items(), key=lambda item: (order[item[0].layer], item[0].slot)))
+
+    def _place_numbered(self, tensors: Sequence[StoredTensor]) -> list[StoredTensor]:
+        """Place `input0` and `output1`, and return the others."""
+        rest = []
+        for role in _ROLES:
+            roles = {stored: parse_role(stored.name) for stored in tensors}
+            indices = {stored: said.index for stored, said in roles.items() if said and said.role == role}
+            numbered = {stored: index for stored, index in indices.items() if index is not None}
+            # Keras calls a model's first input `input_1`, and a layer may be called `dense_out_2`.
+            named = [stored for stored in numbered if self._names.named(stored.name)]
+            as_named = len(named) == len(numbered)
+            for stored, index in numbered.items():
+                if stored in named and (as_named or not _ROLE.fullmatch(stored.name)):
+                    continue
+                rest.append(stored)
+                first = 1 if sorted(numbered.values()) == list(range(1, len(self._ports[role]) + 1)) else 0
+                with reported(self.problems, stored.path or Path(stored.name)):
+                    self._bind(role, index - first, stored)
+        return [stored for stored in tensors if stored not in rest]
+
+    def _bind(self, role: str, index: int, stored: StoredTensor) -> None:
+        ports, held = self._ports[role], self._held(role)
+        if index >= len(ports):
+            raise NndumpError(f"{_source(stored)}: the model has {count(len(ports), role.lower())}, counted from 0.")
+        if index in held:
+            raise NndumpError(_twice(stored, held[index]))
+        info = self._graph.info(ports[index])
+        _require_fit(stored, info, f"{role}{index}", any_layout=role == "Output")
+        held[index] = _typed(stored, info)
+
+    def _place_named(self, stored: StoredTensor) -> bool:
+        found = self._names.find(stored.name)
+        if len(found) > 1:
+            found = [one for one in found if one.port and _fits(stored, self._graph.info(one.port))] or found
+        ports = {tensor.port for tensor in found}
+        with reported(self.problems, stored.path or Path(stored.name)):
+            if len(ports) > 1:
+                cause = f"{len(ports)} of the model's tensors have this name"
+                raise NndumpError(f"{_source(stored)}: {cause}; name the file after the index, as in tensor17.npy.")
+            for port in filter(None, ports):
+                if port in self.layers:
+                    raise NndumpError(_twice(stored, self.layers[port]))
+                info = self._graph.info(port)
+                _require_fit(stored, info, f"the output of {self._graph[port.layer].label}")
+                self.layers[port] = _typed(stored, info)
+        return bool(found)
+
+    def _bind_named_ends(self) -> None:
+        """A file that is named after an input or an output tensor is that input or output."""
+        named = dict(self.layers)
+        for role in _ROLES:
+            for index, port in enumerate(self._ports[role]):
+                if port in named and index not in self._held(role):
+                    self._held(role)[index] = named[port]
+                    self.layers.pop(port, None)
+
+    def _place_by_size(self, stored: StoredTensor, rivals: Sequence[StoredTensor]) -> bool:
+        """Only where the sizes leave no choice: a guess could make a layer's value pass for an output."""
+        said = parse_role(stored.name)
+        free = [
+            (role, index)
+            for role in ([said.role] if said else _ROLES)
+            for index in range(len(self._ports[role]))
+            if index not in self._held(role)
+        ]
+        if said and len(free) == len(self._ports[said.role]) > 1 and self._split(said.role, stored):
+            return True
+        infos = {(role, index): self._graph.info(self._ports[role][index]) for role, index in free}
+        fitting = free if said and len(free) == 1 else [slot for slot in free if _fits(stored, infos[slot])]
+        if len(fitting) != 1:
+            return False
+        alike = [other for other in rivals if parse_role(other.name) == said and _fits(other, infos[fitting[0]])]
+        if len(alike) > 1:
+            return False
+        with reported(self.problems, stored.path or Path(stored.name)):
+            self._bind(*fitting[0], stored)
+        return True
+
+    def _split(self, role: str, stored: StoredTensor) -> bool:
+        """A raw file that holds all the outputs end to end, as benchmark_model writes them, or all the inputs."""
+        infos = self._graph.bound_infos(role)
+        sizes = [info.nbytes for info in infos if info.nbytes is not None]
+        if len(sizes) < len(infos) or _raw_bytes(stored) != sum(sizes):
+            return False
+        assert stored.path
+        for index, info in enumerate(infos):
+            load = partial(_read_part, stored.path, infos, index)
+            self._held(role)[index] = StoredTensor(f"{role}{index}", info, load, stored.path)
+        return True
+
+
+def _source(stored: StoredTensor) -> str:
+    in_archive = stored.path and stored.path.suffix.lower() == ".npz"
+    return f"{stored.path}, {stored.name}" if in_archive else str(stored.path)
+
+
+def _twice(stored: StoredTensor, first: StoredTensor) -> str:
+    return f"{_source(stored)}: names the same tensor as {_source(first)}, which is used; remove one of them."
+
+
+def _states_no_shape(stored: StoredTensor) -> bool:
+    return bool(stored.path and tensor_format(stored.path) not in ("npy", "npz", "dump"))
+
+
+def _raw_bytes(stored: StoredTensor) -> int | None:
+    return stored.path.stat().st_size if stored.path and tensor_format(stored.path) == "raw" else None
+
+
+def _fits(stored: StoredTensor, info: TensorInfo) -> bool:
+    if (length := _raw_bytes(stored)) is not None:
+        return info.nbytes in (None, length)
+    return None in (stored.info.size, info.size) or stored.info.size == info.size or bool(_depth(stored, info))
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _depth(stored: StoredTensor, info: TensorInfo) -> int | None:
+    """How many values of the tensor an array stacks along its first axis, if several."""
+    shape, wanted = stored.info.known_shape, info.known_shape
+    if not shape or not wanted or shape[0] < 2 or _squeezed(shape[1:]) != _squeezed(wanted):
+        return None
+    return shape[0]
+
+
+def _require_fit(stored: StoredTensor, info: TensorInfo, what: str, *, any_layout: bool = False) -> None:
+    """An output in another layout is a finding. Any other tensor in one would get an innocent layer blamed."""
+    if not _fits(stored, info):
+        length = _raw_bytes(stored)
+        own = f"shape {stored.info.shape_text}" if length is None else count(length, "byte")
+        wanted = f"is {info}" if length is None else f"is {info} and takes {info.nbytes:,}"
+        raise NndumpError(f"{_source(stored)}: has {own}, but {what} {wanted}; check the model and the file's name.")
+    shape, declared = _squeezed(stored.info.known_shape or ()), _squeezed(info.known_shape or ())
+    if shape != declared and sorted(shape) == sorted(declared) and not any_layout:
+        cause = f"has shape {stored.info.shape_text}, but {what} is {info.shape_text}"
+        raise NndumpError(f"{_source(stored)}: {cause}; transpose it to the model's layout.")
+
+
+def _typed(stored: StoredTensor, info: TensorInfo) -> StoredTensor:
+    """With the model's type and shape where the file states none, and with its quantization if the types agree."""
+    assert stored.path
+    if _states_no_shape(stored):
+        return replace(stored_tensor(stored.path, info), name=stored.name)
+    if stored.info.dtype is None:
+        return replace(stored_tensor(stored.path, replace(info, shape=None)), name=stored.name)
+    merged = merged_info(stored.path, stored.info, info)
+    return replace(stored, info=merged, load=partial(_read_as, stored, merged))
+
+
+def _read_as(stored: StoredTensor, info: TensorInfo, row: int | None = None) -> Tensor:
+    tensor = stored.load()
+    part = ... if row is None else row
+    missing = None if tensor.complete else tensor.missing[part].reshape(info.known_shape or ())
+    data = tensor.data[part].reshape(info.known_shape or ())
+    return Tensor(data, info, missing=missing, digits=tensor.digits, warnings=tensor.warnings)
+
+
+def _read_part(path: Path, infos: Sequence[TensorInfo], index: int) -> Tensor:
+    return split_bytes(path.read_bytes(), infos)[index]
+
+
+def _unstacked(request: Request, row: int) -> Request:
+    def one(stored: StoredTensor) -> StoredTensor:
+        info = replace(stored.info, shape=(1, *(stored.info.shape or ())[1:]))
+        return replace(stored, info=info, load=partial(_read_as, stored, info, row), whole_file=False)
+
+    return Request(
+        request.number,
+        {index: one(stored) for index, stored in request.inputs.items()},
+        {index: one(stored) for index, stored in request.outputs.items()},
+        {port: one(stored) for port, stored in request.layers.items()},
+    )
