@@ -6,6 +6,7 @@ from click.testing import CliRunner
 from hypothesis import settings
 
 from nndump.cli import main
+from tests.devices.runners import swiftshader
 from tests.paths import SHARED
 
 settings.register_profile("nndump", derandomize=True, deadline=None, database=None, max_examples=50)
@@ -18,6 +19,15 @@ def shared() -> Path:
     if not SHARED.is_dir():
         pytest.skip("needs ../shared/data")
     return SHARED
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Lets `litert:gpu` run LiteRT's real GPU accelerator, on Chromium's software Vulkan driver."""
+    if not (environment := swiftshader()):
+        pytest.skip("needs Chromium's SwiftShader and libvulkan1")
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """`check`: one dump directory against a reference computed on the host."""
 
-from functools import cache
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
@@ -8,10 +8,10 @@ from nndump.analysis.diagnosis.effort import Effort
 from nndump.analysis.diagnosis.single import Source, check_network
 from nndump.analysis.results import Comparison
 from nndump.capture.scan import scan
-from nndump.core import NndumpError, Progress, no_progress
+from nndump.core import Array, NndumpError, Port, Progress, Tensor, no_progress
 from nndump.core.wording import count
+from nndump.devices import litert
 from nndump.formats.models import read_graph
-from nndump.replay import litert
 
 
 def check(
@@ -55,5 +55,10 @@ def _source(path: Path) -> Source:
         raise NndumpError(f"{path}: has no weights; --model takes a .tflite or an .armnn file.")
     if path.suffix.lower() != ".tflite" or not litert.available():
         return Source(path, graph)
-    runtime = cache(lambda: litert.load(path))
-    return Source(path, graph, lambda inputs: runtime().run(inputs))
+    device = litert.LiteRt(timeout=litert.REFERENCE_TIMEOUT)  # Its process starts on use, and ends with it.
+
+    def runtime(inputs: Sequence[Array]) -> dict[Port, Tensor]:
+        outputs = device.run(path, [Tensor(values) for values in inputs]).outputs
+        return {layer.inputs[0]: tensor for layer, tensor in zip(graph.outputs, outputs, strict=True)}
+
+    return Source(path, graph, runtime)

@@ -14,10 +14,10 @@ from nndump.capture.names import log_name, parse_name
 from nndump.capture.profiler import Profiler
 from nndump.capture.recorder import Recorder
 from nndump.capture.scan import scan
-from nndump.core import Graph, NndumpError, NndumpWarning, Port, Progress, Tensor, TensorInfo, no_progress
+from nndump.core import Graph, NndumpError, NndumpWarning, Progress, Tensor, TensorInfo, no_progress
 from nndump.core.wording import count
+from nndump.devices.host import HostModel, Timer, untimed
 from nndump.formats.files import refuse_overwrite, staged_directory
-from nndump.replay.engines import Engine, Timer, untimed
 from nndump.replay.feeding import fit
 
 _NETWORK = 0
@@ -31,7 +31,7 @@ class Model:
     """
 
     def __init__(self, path: str | PathLike[str]) -> None:
-        self._engine = Engine(Path(path))
+        self._engine = HostModel(Path(path))
         self.graph: Graph = self._engine.graph
         self.inputs: tuple[TensorInfo, ...] = self.graph.bound_infos("Input")
         self.outputs: tuple[TensorInfo, ...] = self.graph.bound_infos("Output")
@@ -42,10 +42,10 @@ class Model:
             raise NndumpError(f"{self._engine.path}: takes {count(len(self.inputs), 'input')}, not {len(inputs)}.")
         given = [Given(f"argument {position}", as_tensor(values)) for position, values in enumerate(inputs, 1)]
         notes: list[str] = []
-        values = self._engine.run(_fitted(given, self.inputs, notes))
+        result = self._engine.run(_fitted(given, self.inputs, notes))
         for note in filter(None, (*notes, self._engine.fallback)):
             warnings.warn(note, NndumpWarning, stacklevel=2)
-        return _outputs(self.graph, values)
+        return list(result.outputs)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, infos)) for infos in (self.inputs, self.outputs))
@@ -71,7 +71,7 @@ def run(
 
     `inputs` are files or arrays in the order of the model's inputs, request after request, or one dump directory.
     """
-    engine, directory = Engine(Path(model), layers=layers), Path(output)
+    engine, directory = HostModel(Path(model)), Path(output)
     sources = [inputs] if isinstance(inputs, str) or not isinstance(inputs, Sequence) else list(inputs)
     replaceable = partial(_replaceable, directory, [engine.path, *paths_in(sources)], force)
     replaceable()  # Refuse before the inputs are read.
@@ -88,12 +88,20 @@ def run(
         notes.append(engine.fallback + (" The profile times whole requests, not layers." if profile else ""))
     outputs = engine.graph.bound_infos("Output")
     return RunResult(
-        engine.path, directory, engine.name, wanted, outputs, tuple(requests), summaries, files, tuple(notes)
+        engine.path,
+        directory,
+        "litert" if engine.fallback else "replay",
+        wanted,
+        outputs,
+        tuple(requests),
+        summaries,
+        files,
+        tuple(notes),
     )
 
 
 def _record(
-    engine: Engine,
+    engine: HostModel,
     requests: Mapping[int, list[Tensor]],
     directory: Path,
     layers: bool,
@@ -107,9 +115,9 @@ def _record(
     for done, (number, inputs) in enumerate(requests.items()):
         progress("Running", done, len(requests))
         with profiler.run(warmup=number == 0):
-            values = engine.run(inputs, timer)
-        outputs = _outputs(engine.graph, values)
-        recorder.dump(_NETWORK, inputs, outputs, request=number, layers=values if layers else None)
+            result = engine.run(inputs, layers=layers, timer=timer)
+        outputs = result.outputs
+        recorder.dump(_NETWORK, inputs, outputs, request=number, layers=result.layers)
         summaries += (OutputSummary.of(number, f"Output{index}", tensor) for index, tensor in enumerate(outputs))
     if profile:
         profiler.save(directory / f"{_NETWORK}_profiling.json")
@@ -121,10 +129,6 @@ def _abridged(conversions: Sequence[str]) -> list[str]:
     if len(distinct) <= _MOST_NOTES + 1:
         return distinct
     return [*distinct[:_MOST_NOTES], f"{len(distinct) - _MOST_NOTES:,} more inputs were converted too."]
-
-
-def _outputs(graph: Graph, values: dict[Port, Tensor]) -> list[Tensor]:
-    return [values[layer.inputs[0]] for layer in graph.outputs]
 
 
 def _fitted(given: Sequence[Given], wanted: Sequence[TensorInfo], notes: list[str]) -> list[Tensor]:

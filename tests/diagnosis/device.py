@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 
 import nndump
-from nndump.replay.litert import LiteRt
+from tests.devices.runners import layer_values
 from tests.tflite_builder import Builder, litert
 
 
@@ -46,11 +46,10 @@ def record(
     """Dump `model` as the network, with the outputs of the model `runs`. `edit` changes them, request by request."""
     recorder, runs = nndump.Recorder(directory), runs or model
     network = recorder.rename(recorder.export(model if keep_tflite else nndump.load_graph(model)))
-    logging = LiteRt(runs, layers=True) if layers else None
     results = []
     for seed in range(requests):
         inputs = net.inputs(precision, seed=seed)
-        values = logging.run(inputs) if logging else None
+        values = layer_values(runs, inputs) if layers else None
         results.append(litert(runs, inputs, optimized=not layers))
         recorder.dump(network, inputs, edit(results) if edit else results[-1], layers=values)
     return directory

@@ -5,9 +5,9 @@ import pytest
 
 import nndump
 from nndump.core import Port
-from nndump.replay.litert import LiteRt
+from tests.devices.runners import layer_values
 from tests.diagnosis.device import blamed, damaged, operator, record, small_network
-from tests.tflite_builder import Builder
+from tests.tflite_builder import Builder, litert
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def test_the_model_serves_a_directory_with_no_armnn(tmp_path, model, lost):
 def test_int8_rewritten_as_uint8_is_no_fault(tmp_path, model):
     net, _, path = model
     inputs = net.inputs("int8")
-    outputs = [tensor.data for tensor in LiteRt(path).run(inputs).values()]
+    outputs = litert(path, inputs)
     nndump.Recorder(tmp_path / "run").dump(0, *([a.view(np.uint8) ^ 128 for a in side] for side in (inputs, outputs)))
     assert nndump.check(tmp_path / "run", model=path).verdict in ("same", "noise")
 
@@ -61,7 +61,7 @@ def test_a_network_may_be_one_partition_even_with_no_graph_files(tmp_path):
     middle = net.conv(net.input(1, 8, 8, 3), 5)
     late = net.conv(net.conv(middle, 6, stride=2), 7)
     path = net.save(tmp_path / "model.tflite", net.op("COS", net.conv(late, 2)))
-    values, graph = LiteRt(path, layers=True).run(net.inputs()), nndump.load_graph(path)
+    values, graph = layer_values(path, net.inputs()), nndump.load_graph(path)
     first, last = (values[Port(next(one.id for one in graph if one.name == node.name))] for node in (middle, late))
     nndump.Recorder(tmp_path / "run").dump(0, [first], [last])
     assert nndump.check(tmp_path / "run", model=path).verdict in ("same", "noise")

@@ -6,7 +6,7 @@ import pytest
 
 from tests.paths import ROOT
 
-ORDER = ["core", "nnapi", "formats", "capture", "replay", "analysis", "report", "api", "converters", "cli"]
+ORDER = ["core", "nnapi", "formats", "capture", "replay", "devices", "analysis", "report", "api", "converters", "cli"]
 
 
 def imported(path):

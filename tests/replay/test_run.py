@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import nndump
-from nndump.replay import litert as extra
+from nndump.devices import litert as extra
 from tests.paths import SAMPLES
 from tests.tflite_builder import Builder, litert
 from tests.tflite_writer import pack, unpack
@@ -177,7 +177,6 @@ def test_litert_runs_what_replay_cannot(beyond_replay, tmp_path):
     np.testing.assert_allclose(outputs(tmp_path / "out")[1][0], litert(model, net.inputs())[0], atol=1e-6)
     (network,) = nndump.open(tmp_path / "out").networks
     assert [network.graph[port.layer].type for port in network.requests[0].layers] == ["Input", "Activation", "COS"]
-    assert len(extra.LiteRt(model).run(net.inputs())) == 1
 
 
 def test_outputs_whose_shape_the_file_leaves_to_the_operator(beyond_replay, tmp_path):

@@ -1,0 +1,73 @@
+"""Runs a model somewhere and returns its outputs: in replay, in LiteRT, on a phone, on an NPU, or by any program."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from importlib.metadata import EntryPoint, entry_points
+
+from nndump.devices.base import Crash, Device, Hang, LayerDevice, Placement, Refusal, Run, RunError, SetupError, Where
+
+__all__ = [
+    "Crash",
+    "Device",
+    "Hang",
+    "LayerDevice",
+    "Placement",
+    "Refusal",
+    "Run",
+    "RunError",
+    "SetupError",
+    "Where",
+    "open_device",
+    "parse_options",
+]
+
+GROUP = "nndump.devices"
+
+Opener = Callable[[str, Mapping[str, str]], Device]
+"""What an entry point names. It is given the text after the colon of `--device`, and the options."""
+
+_BUILT_IN = {
+    "replay": "nndump.devices.host:open_host",
+    "litert": "nndump.devices.litert:open_litert",
+    "delegate": "nndump.devices.litert:open_delegate",
+    "exec": "nndump.devices.program:Program",
+}
+
+
+@contextmanager
+def open_device(device: str | Device, options: Mapping[str, object] | None = None) -> Iterator[Device]:
+    """The device that `--device` text names, closed afterwards. A Device is passed through, and stays open."""
+    if not isinstance(device, str):
+        if options:
+            raise SetupError(f"{device.name}: is already open, so it takes no options.")
+        yield device
+        return
+    kind, _, argument = device.partition(":")
+    settings = {key: str(value) for key, value in (options or {}).items()}
+    with closing(_opener(device, kind.strip().lower())(argument, settings)) as opened:
+        yield opened
+
+
+def parse_options(pairs: Iterable[str]) -> dict[str, str]:
+    """From the `KEY=VALUE` texts of `--device-option`."""
+    options: dict[str, str] = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not key or not equals:
+            raise SetupError(f"--device-option {pair}: is not valid; give KEY=VALUE.")
+        if options.setdefault(key, value) != value:
+            raise SetupError(f"--device-option {key}: is given twice, with different values; give it once.")
+    return options
+
+
+def _opener(device: str, kind: str) -> Opener:
+    entries = {name: EntryPoint(name, target, GROUP) for name, target in _BUILT_IN.items()}
+    if kind not in entries:
+        entries |= {entry.name.lower(): entry for entry in entry_points(group=GROUP)}
+    if kind not in entries:
+        raise SetupError(f"{device}: is not a device; the kinds are {', '.join(entries)}, as in litert:xnnpack.")
+    try:
+        opener: Opener = entries[kind].load()
+    except (ImportError, AttributeError) as error:
+        raise SetupError(f"{device}: {entries[kind].value} cannot be loaded: {error}.") from error
+    return opener

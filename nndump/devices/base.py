@@ -1,0 +1,187 @@
+"""What every device is: something that runs a model file, and the ways in which that can fail."""
+
+import hashlib
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import lru_cache
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+
+from nndump.core import Array, FormatError, Graph, NndumpError, Port, Tensor, TensorInfo
+from nndump.core.wording import count, numbered
+from nndump.formats.models import read_graph
+
+DEFAULT_TIMEOUT = 60.0
+
+
+class SetupError(NndumpError):
+    """The device cannot be reached or used as it is set up. This says nothing about the model or the kernels."""
+
+
+class RunError(NndumpError):
+    """The device works, and failed on this model."""
+
+
+class Crash(RunError):
+    """It died, or reported an error while it ran the model."""
+
+
+class Hang(RunError):
+    """It passed the time limit, and was stopped."""
+
+
+class Refusal(RunError):
+    """It declined the model before running it, as it may for an operator or a type that it lacks."""
+
+
+class Where(StrEnum):
+    DEVICE = "device"  # Every operator ran on the device that was asked for.
+    PARTLY = "partly"
+    CPU = "cpu"  # Every operator fell back.
+    UNKNOWN = "unknown"  # The runner does not tell.
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What ran where. What fell back to the CPU is no evidence about the accelerator."""
+
+    where: Where = Where.UNKNOWN
+    on_cpu: tuple[int, ...] = ()  # Indices of the .tflite operators that fell back, if the runner tells which.
+    reason: str = ""  # In the runner's words.
+
+    @classmethod
+    def of(cls, graph: Graph, on_cpu: Collection[int], reason: str = "") -> "Placement":
+        """From a runner that tells which operators fell back. Those that only unpack constants do not count."""
+        operators = {layer.operator.position for layer in graph if layer.operator}
+        fallen = operators.intersection(on_cpu)
+        if not fallen:
+            return cls(Where.DEVICE)
+        return cls(Where.CPU if fallen == operators else Where.PARTLY, tuple(sorted(fallen)), reason)
+
+    @property
+    def fell_back(self) -> bool:
+        return self.where in (Where.PARTLY, Where.CPU)
+
+    def __str__(self) -> str:
+        if self.where is Where.UNKNOWN:
+            return "the runner does not say what ran where"
+        if self.where is Where.DEVICE:
+            return "every operator ran on the device"
+        if self.where is Where.CPU:
+            fallen = "every operator"
+        else:
+            fallen = numbered("operator", self.on_cpu) if self.on_cpu else "some operators"
+        return f"{fallen} fell back to the CPU" + (f" ({self.reason})" if self.reason else "")
+
+
+@dataclass(frozen=True)
+class Run:
+    """One inference."""
+
+    outputs: tuple[Tensor, ...]  # Stored values, with the model's types and in its order.
+    placement: Placement = Placement()
+    layers: Mapping[Port, Tensor] = field(default_factory=dict)  # By the ports of `read_graph`'s graph.
+    notes: tuple[str, ...] = ()  # For the user.
+
+
+class Device(Protocol):
+    name: str  # As `--device` has it.
+    backend: str | None  # How it computes, as `--backend` has it, if that is known.
+    timeout: float  # Seconds that one run may take. A caller may change it between runs.
+
+    def run(self, model: Path, inputs: Sequence[Tensor]) -> Run:
+        """One inference on stored inputs, in the model's order. Raises a RunError or a SetupError."""
+
+    def close(self) -> None:
+        """End its processes and remove its files."""
+
+
+@runtime_checkable
+class LayerDevice(Device, Protocol):
+    """A device that may be able to show its layers' values without an edit to the model."""
+
+    def run_layers(self, model: Path, inputs: Sequence[Tensor]) -> Run:
+        """As `run`, with `layers` filled in."""
+
+
+class Options:
+    """The `--device-option`s of one device. It takes those that it knows, and passes on or refuses the rest."""
+
+    def __init__(self, device: str, given: Mapping[str, str]) -> None:
+        self._device = device
+        self._rest = dict(given)
+        self._known: list[str] = []
+        self.backend = self.take("backend")
+        self.timeout = self.number("timeout", DEFAULT_TIMEOUT)
+
+    def take(self, key: str) -> str | None:
+        self._known.append(key)
+        return self._rest.pop(key, None)
+
+    def number(self, key: str, default: float) -> float:
+        text = self.take(key)
+        try:
+            value = default if text is None else float(text)
+        except ValueError:
+            value = math.nan
+        if not 0 < value < 1e6:
+            raise SetupError(f"{self._device}: {key}={text} is not valid; give a positive number, under a million.")
+        return value
+
+    def choice(self, key: str, *choices: str) -> str:
+        """One of `choices`, of which the first is the default."""
+        text = self.take(key) or choices[0]
+        if text.lower() not in choices:
+            raise SetupError(f"{self._device}: {key}={text} is not valid; give {' or '.join(choices)}.")
+        return text.lower()
+
+    def rest(self) -> dict[str, str]:
+        return dict(self._rest)
+
+    def refuse_rest(self) -> None:
+        for key in self._rest:
+            raise SetupError(f"{self._device}: has no option {key}; it takes {', '.join(sorted(self._known))}.")
+
+
+def read_model(path: Path) -> Graph:
+    """A model with weights. Runs in a row share one reading, until the file changes."""
+    if path.suffix.lower() not in (".armnn", ".tflite"):
+        path.stat()
+        raise FormatError(path, "is not a model with weights; give an .armnn or .tflite file.")
+    with path.open("rb") as file:
+        return _read_model(path, hashlib.file_digest(file, "sha1").digest())
+
+
+@lru_cache(maxsize=1)
+def _read_model(path: Path, digest: bytes) -> Graph:
+    return read_graph(path)
+
+
+def read_tflite_model(device: str, path: Path) -> Graph:
+    graph = read_model(path)
+    if path.suffix.lower() != ".tflite":
+        raise SetupError(f"{path}: {device} runs only .tflite models; an .armnn needs adb:armnn or exec:.")
+    return graph
+
+
+def stored_inputs(model: Path, graph: Graph, inputs: Sequence[Tensor]) -> list[Array]:
+    """The inputs' arrays, checked: some runners overrun a buffer, or make up values, when given the wrong amount."""
+    wanted = graph.bound_infos("Input")
+    if len(inputs) != len(wanted):
+        raise NndumpError(f"{model}: takes {count(len(wanted), 'input')}, not {len(inputs)}.")
+    for index, (tensor, info) in enumerate(zip(inputs, wanted, strict=True)):
+        same_type = info.dtype is not None and tensor.data.dtype == info.dtype.numpy
+        if not same_type or info.size not in (None, tensor.data.size):
+            raise NndumpError(f"{model}: Input{index} is {info}, not {tensor.info}.")
+    arrays = (np.ascontiguousarray(tensor.data) for tensor in inputs)
+    return [array.reshape(info.known_shape or array.shape) for array, info in zip(arrays, wanted, strict=True)]
+
+
+def output_tensor(model: Path, values: Array, info: TensorInfo) -> Tensor:
+    if info.dtype is None or not values.size:
+        raise NndumpError(f"{model}: an output is empty, or has a type that nndump cannot hold.")
+    return Tensor(np.atleast_1d(values), info)

@@ -1,0 +1,111 @@
+"""The reference on this machine: replay, or LiteRT's reference kernels for a model with a layer that replay lacks."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+from nndump.core import Layer, NndumpError, Port, Tensor
+from nndump.devices import litert
+from nndump.devices.base import DEFAULT_TIMEOUT, Options, Placement, Refusal, Run, SetupError, Where, read_model
+from nndump.replay.executor import Replay, input_ports, replay
+from nndump.replay.layers import KERNELS
+
+Timer = Callable[[Layer], AbstractContextManager[object]]
+"""Gives a context to enter while a layer is computed."""
+
+
+def untimed(layer: Layer) -> AbstractContextManager[object]:
+    return nullcontext()
+
+
+def open_host(argument: str, given: Mapping[str, str]) -> "Host":
+    if argument:
+        raise SetupError(f"replay:{argument}: is not a device; give replay alone.")
+    options = Options("replay", given)
+    options.refuse_rest()
+    return Host(options.backend)
+
+
+class Host:
+    """Replay as a device. It runs in this process, with no time limit."""
+
+    name = "replay"
+    timeout = DEFAULT_TIMEOUT
+
+    def __init__(self, backend: str | None = None) -> None:
+        self.backend = backend
+        self._model: HostModel | None = None
+
+    def run(self, model: Path, inputs: Sequence[Tensor]) -> Run:
+        return self.load(model).run(inputs)
+
+    def run_layers(self, model: Path, inputs: Sequence[Tensor]) -> Run:
+        return self.load(model).run(inputs, layers=True)
+
+    def load(self, model: Path) -> "HostModel":
+        if self._model is None or self._model.graph is not read_model(model):
+            self.close()
+            self._model = HostModel(model)
+        return self._model
+
+    def close(self) -> None:
+        if self._model:
+            self._model.close()
+
+
+class HostModel:
+    """One model, read once."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.graph = read_model(path)
+        self.fallback: str | None = None  # Why LiteRT is in use.
+        self._litert: litert.LiteRt | None = None
+
+    def run(self, inputs: Sequence[Tensor], *, layers: bool = False, timer: Timer = untimed) -> Run:
+        """Only replay times its layers."""
+        if self._litert is None and (result := self._replay(inputs, layers, timer)):
+            return result
+        assert self._litert is not None and self.fallback is not None  # noqa: PT018
+        result = self._litert.run_layers(self.path, inputs) if layers else self._litert.run(self.path, inputs)
+        return replace(result, notes=(self.fallback, *result.notes))
+
+    def close(self) -> None:
+        if self._litert:
+            self._litert.close()
+
+    def _replay(self, inputs: Sequence[Tensor], layers: bool, timer: Timer) -> Run | None:
+        def timed() -> Iterator[Layer]:
+            for layer in self.graph:
+                if layer.type in KERNELS:
+                    with timer(layer):
+                        yield layer
+
+        wanted = [layer.inputs[0] for layer in self.graph.outputs]
+        lacking = (layer for layer in self.graph if layer.type not in (*KERNELS, "Input", "Output"))
+        result = Replay(unsupported={layer.id: f"replay has no {layer.type} layer" for layer in lacking})
+        if not self._blocking(result, wanted):
+            given = input_ports(self.graph, {index: tensor.real for index, tensor in enumerate(inputs)})
+            result = replay(timed(), given)
+        if blocking := self._blocking(result, wanted):
+            self._fall_back(f"{blocking.label} cannot be replayed: {result.unsupported[blocking.id]}")
+            return None
+        if not result.values.keys() >= set(wanted):
+            raise NndumpError(f"{self.path}: an output is empty, or has a type that nndump cannot hold.")
+        kept = result.values if layers else wanted
+        tensors = {port: Tensor.from_real(result.values[port], self.graph.info(port)) for port in kept}
+        return Run(tuple(tensors[port] for port in wanted), Placement(Where.DEVICE), tensors if layers else {})
+
+    def _blocking(self, result: Replay, wanted: Sequence[Port]) -> Layer | None:
+        """The first unsupported layer that an output depends on."""
+        needed = {port.layer for port in wanted}
+        return next((self.graph[each] for each in result.unsupported if needed & self.graph.downstream(each)), None)
+
+    def _fall_back(self, reason: str) -> None:
+        if self.path.suffix.lower() != ".tflite":
+            raise Refusal(f"{self.path}: {reason}. If you have the .tflite model, run that.")
+        if not litert.available():
+            raise Refusal(f"{self.path}: {reason}. LiteRT may run it: {litert.INSTALL_HINT}.")
+        self._litert = litert.LiteRt(timeout=litert.REFERENCE_TIMEOUT)
+        self.fallback = f"{self.path}: {reason}, so LiteRT's reference kernels ran the model."

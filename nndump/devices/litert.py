@@ -1,0 +1,250 @@
+"""LiteRT on this machine: its CPU kernels, its GPU accelerator, or an external delegate. Needs the `litert` extra.
+
+LiteRT trusts a model's parameters, and bad ones kill its process, so it only ever runs in a child.
+"""
+
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import IO, Any
+
+from nndump.core import Graph, Port, Tensor
+from nndump.devices.base import (
+    DEFAULT_TIMEOUT,
+    Crash,
+    Options,
+    Placement,
+    Refusal,
+    Run,
+    SetupError,
+    Where,
+    output_tensor,
+    read_tflite_model,
+    stored_inputs,
+)
+from nndump.devices.processes import because, ending, hang, kill, last_words
+
+INSTALL_HINT = "pip install 'nndump[litert]'"
+KERNELS = ("reference", "builtin", "xnnpack", "gpu")
+REFERENCE_TIMEOUT = 3600.0
+"""For the slow reference kernels where they stand in for replay, and the user has no option to raise the limit."""
+
+_WORKER = Path(__file__).with_name("litert_worker.py")
+_NO_GPU = re.compile(r"Failed to initialize \w+ environment|No adapters found|GPU accelerator could not be loaded")
+_UNSUPPORTED = re.compile(r"not supported by GPU delegate:\s*\n(.*?)\n(No|\d+) operations will run on", re.DOTALL)
+
+
+def available() -> bool:
+    return find_spec("ai_edge_litert") is not None
+
+
+def open_litert(kernels: str, given: Mapping[str, str]) -> "LiteRt":
+    name = f"litert:{kernels}"
+    if kernels not in KERNELS:
+        raise SetupError(f"{name}: is not a device; LiteRT has {', '.join(f'litert:{each}' for each in KERNELS)}.")
+    options = Options(name, given)
+    settings = {"precision": options.choice("precision", "float16", "float32")} if kernels == "gpu" else {}
+    options.refuse_rest()
+    return LiteRt(kernels, settings=settings, backend=options.backend, timeout=options.timeout)
+
+
+def open_delegate(library: str, given: Mapping[str, str]) -> "LiteRt":
+    if not library:
+        raise SetupError("delegate: needs a library, as in delegate:./libarmnnDelegate.so.")
+    options = Options(f"delegate:{library}", given)
+    return LiteRt("delegate", library, options.rest(), backend=options.backend, timeout=options.timeout)
+
+
+class LiteRt:
+    """Keeps one child process, and the last model in it, from run to run."""
+
+    def __init__(
+        self,
+        kernels: str = "reference",
+        library: str = "",
+        settings: Mapping[str, str] | None = None,
+        *,
+        backend: str | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        self.name = f"delegate:{library}" if library else f"litert:{kernels}"
+        self.backend = backend or (None if library else kernels)
+        self.timeout = timeout
+        if not available():
+            raise SetupError(f"{self.name}: needs LiteRT, which is not installed; {INSTALL_HINT}.")
+        self._kernels = kernels
+        # The loader looks for a bare name everywhere but in the current folder.
+        found = str(Path(library).resolve()) if Path(library).is_file() else library
+        self._start = kernels, found, dict(settings or {})
+        self._child: _Child | None = None
+        self._loaded: tuple[Graph, bool] | None = None
+        self._placement = Placement()
+
+    def run(self, model: Path, inputs: Sequence[Tensor]) -> Run:
+        return self._run(model, inputs, {})
+
+    def run_layers(self, model: Path, inputs: Sequence[Tensor]) -> Run:
+        """With every operator's outputs. A layer that has a fused activation has no values of its own."""
+        from nndump.formats.tflite import tensor_ports
+
+        if self._kernels not in ("reference", "builtin"):
+            raise SetupError(f"{self.name}: keeps no layer's values; `nndump debug` gets them from edited models.")
+        graph = read_tflite_model(self.name, model)
+        infos = {index: (port, graph.info(port)) for index, port in tensor_ports(model).items()}
+        return self._run(model, inputs, {i: port for i, (port, info) in infos.items() if info.dtype and info.size != 0})
+
+    def close(self) -> None:
+        if self._child:
+            self._child.close()
+        self._child = self._loaded = None
+
+    def _run(self, model: Path, inputs: Sequence[Tensor], keep: Mapping[int, Port]) -> Run:
+        used = self._child is not None
+        try:
+            return self._attempt(model, inputs, keep)
+        except Crash as crash:
+            if not used:
+                raise
+            # An earlier model may have damaged the process, so this one is blamed only if it crashes a fresh one.
+            note = f"{crash} It ran in a fresh process, so an earlier run may be to blame."
+            return replace(self._attempt(model, inputs, keep), notes=(note,))
+
+    def _attempt(self, model: Path, inputs: Sequence[Tensor], keep: Mapping[int, Port]) -> Run:
+        graph = read_tflite_model(self.name, model)  # First, since LiteRT's errors do not say where a file is broken.
+        arrays = stored_inputs(model, graph, inputs)
+        try:
+            child = self._child = self._child or self._started()
+            deadline = time.monotonic() + self.timeout
+            # Requests are independent, as NNAPI's are, so a model with state is loaded afresh for each.
+            if self._loaded != (graph, bool(keep)) or _has_state(graph):
+                self._loaded = None
+                self._placement = self._load(child, model, graph, bool(keep), deadline)
+                self._loaded = graph, bool(keep)
+            reply = self._ask(child, model, deadline, "run", arrays, list(keep))
+            if "error" in reply:
+                raise Crash(f"{model}: LiteRT cannot run it: {_one_line(reply['error'])}.")
+        except Refusal:
+            raise
+        except BaseException:
+            self.close()
+            raise
+        outputs = zip(reply["outputs"], graph.bound_infos("Output"), strict=True)
+        layers = {keep[index]: values for index, values in reply["layers"].items() if values.size}
+        return Run(
+            tuple(output_tensor(model, values, info) for values, info in outputs),
+            self._placement,
+            {port: output_tensor(model, values, graph.info(port)) for port, values in layers.items()},
+        )
+
+    def _started(self) -> "_Child":
+        child = _Child()
+        reply = child.ask("start", self._start, max(self.timeout, DEFAULT_TIMEOUT))
+        if reply is None or "error" in reply:
+            cause = _one_line(reply["error"]) if reply else f"its process ended{because(child.log())}"
+            child.close()
+            advice = "; check the library's path and its options" if self._kernels == "delegate" else ""
+            raise SetupError(f"{self.name}: cannot be loaded: {cause}{advice}.")
+        return child
+
+    def _load(self, child: "_Child", model: Path, graph: Graph, keep_all: bool, deadline: float) -> Placement:
+        reply = self._ask(child, model, deadline, "load", model.read_bytes(), keep_all)
+        log = child.log()
+        if "error" in reply and self._kernels == "gpu" and _NO_GPU.search(log):
+            way_out = "install a Vulkan driver, or point VK_ICD_FILENAMES at Chromium's vk_swiftshader_icd.json"
+            raise SetupError(f"{self.name}: LiteRT finds no GPU; {way_out}.")
+        if "error" in reply:
+            # The accelerator's exceptions hold only source positions. The cause is in its log.
+            cause = last_words(log) if self._kernels == "gpu" else ""
+            raise Refusal(f"{model}: LiteRT cannot run it: {cause or _one_line(reply['error'])}.")
+        if reply["on_cpu"] is None:
+            return gpu_fallback(log) or Placement(Where.PARTLY)
+        return Placement.of(graph, reply["on_cpu"])
+
+    def _ask(self, child: "_Child", model: Path, deadline: float, step: str, *arguments: object) -> dict[str, Any]:
+        reply = child.ask(step, arguments, deadline - time.monotonic())
+        if reply is not None:
+            return reply
+        if child.timed_out:
+            raise hang(model, self.name, self.timeout)
+        cause = "the file is probably corrupt" if self._kernels == "reference" else f"the device is {self.name}"
+        raise Crash(f"{model}: LiteRT crashes on it ({ending(child.status())}); {cause}.")
+
+
+def gpu_fallback(log: str) -> Placement | None:
+    """What the GPU delegate says that it leaves to the CPU. It names types of operator, and not their indices."""
+    found = _UNSUPPORTED.search(log)
+    if not found:
+        return None
+    reasons = "; ".join(line.strip().rstrip(".") for line in found[1].splitlines())
+    return Placement(Where.CPU if found[2] == "No" else Where.PARTLY, reason=reasons)
+
+
+def _has_state(graph: Graph) -> bool:
+    return any(layer.type == "VAR_HANDLE" or (layer.type == "Constant" and not layer.weights) for layer in graph)
+
+
+def _one_line(message: str) -> str:
+    return " ".join(message.split()).rstrip(".")
+
+
+class _Child:
+    """The worker process, and the log of its last step."""
+
+    def __init__(self) -> None:
+        self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", _WORKER],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            start_new_session=True,
+        )
+        self.timed_out = False
+        self.close = weakref.finalize(self, _end, self._process, self._log)
+
+    def ask(self, step: str, arguments: Sequence[object], timeout: float) -> dict[str, Any] | None:
+        """The reply, or None if the process died or was stopped."""
+        assert self._process.stdin is not None and self._process.stdout is not None  # noqa: PT018
+        self._log.truncate(0)
+        watchdog = threading.Timer(timeout, self._stop)
+        watchdog.start()
+        try:
+            pickle.dump((step, arguments), self._process.stdin)
+            self._process.stdin.flush()
+            reply: dict[str, Any] = pickle.load(self._process.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            return None
+        finally:
+            watchdog.cancel()
+        return reply
+
+    def log(self) -> str:
+        self._log.seek(0)
+        return self._log.read().decode(errors="replace")
+
+    def status(self) -> int:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        kill(self._process)
+        return self._process.returncode
+
+    def _stop(self) -> None:
+        self.timed_out = True
+        kill(self._process)
+
+
+def _end(process: "subprocess.Popen[bytes]", log: IO[bytes]) -> None:
+    kill(process)
+    for file in filter(None, (process.stdin, process.stdout, log)):
+        with suppress(OSError):  # Closing a pipe to a dead process tries to flush it.
+            file.close()

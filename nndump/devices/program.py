@@ -1,0 +1,103 @@
+"""`exec:`, any program as a device. It is given a model, a folder of inputs, and an empty folder for its outputs."""
+
+import shlex
+import shutil
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from nndump.core import FormatError, Graph, Tensor, TensorInfo
+from nndump.devices.base import (
+    Crash,
+    Options,
+    Placement,
+    Refusal,
+    Run,
+    SetupError,
+    Where,
+    output_tensor,
+    read_model,
+    stored_inputs,
+)
+from nndump.devices.processes import Finished, because, ending, execute, hang
+from nndump.formats.files import read_text
+from nndump.formats.npy_array import read_array_file, write_npy
+from nndump.replay.feeding import fitting_shape
+
+REFUSED = 69
+"""The exit status by which a program declines a model: EX_UNAVAILABLE of sysexits.h."""
+
+_CANNOT_START = (126, 127)  # From a shell or the loader: not executable, or not found.
+_FALLBACK_FILE = "cpu.txt"
+
+
+class Program:
+    def __init__(self, command: str, given: Mapping[str, str]) -> None:
+        self.name = f"exec:{command}"
+        options = Options(self.name, given)
+        options.refuse_rest()
+        self.backend, self.timeout = options.backend, options.timeout
+        try:
+            self._command = shlex.split(command, posix=sys.platform != "win32")
+        except ValueError as error:
+            raise SetupError(f"{self.name}: cannot be split into arguments: {error}.") from error
+        if not self._command:
+            raise SetupError("exec: needs a program, as in 'exec:python runner.py'.")
+        if not shutil.which(self._command[0]):
+            way_out = "give its path, as in ./runner, or its interpreter, as in 'exec:python runner.py'"
+            raise SetupError(f"{self._command[0]}: is not a program that can be run; {way_out}.")
+
+    def run(self, model: Path, inputs: Sequence[Tensor]) -> Run:
+        graph = read_model(model)
+        with tempfile.TemporaryDirectory(prefix="nndump-") as folder:
+            given, taken = Path(folder, "inputs"), Path(folder, "outputs")
+            given.mkdir()
+            taken.mkdir()
+            for index, values in enumerate(stored_inputs(model, graph, inputs)):
+                with (given / f"input{index}.npy").open("wb") as file:
+                    write_npy(file, values)
+            finished = execute([*self._command, model.absolute(), given, taken], self.timeout)
+            self._check_status(model, finished)
+            infos = enumerate(graph.bound_infos("Output"))
+            outputs = tuple(self._output(model, taken / f"output{index}.npy", info) for index, info in infos)
+            return Run(outputs, self._placement(graph, taken / _FALLBACK_FILE))
+
+    def close(self) -> None:
+        """Nothing outlives a run."""
+
+    def _check_status(self, model: Path, finished: Finished) -> None:
+        if finished.status is None:
+            raise hang(model, self.name, self.timeout)
+        cause = because(finished.stderr.strip() or finished.stdout)
+        if finished.status in _CANNOT_START:
+            raise SetupError(f"{self.name}: cannot be started{cause}.")
+        if finished.status == REFUSED:
+            raise Refusal(f"{model}: {self.name} declines it{cause}.")
+        if finished.status:
+            raise Crash(f"{model}: {self.name} fails on it ({ending(finished.status)}){cause}.")
+
+    def _output(self, model: Path, path: Path, info: TensorInfo) -> Tensor:
+        if not path.is_file():
+            way_out = "it must save each output there, in the model's order"
+            raise SetupError(f"{self.name}: wrote no {path.name} into the folder that is its last argument; {way_out}.")
+        try:
+            values = read_array_file(path)
+        except FormatError as error:
+            raise SetupError(f"{self.name}: its {path.name} {error.cause}") from error
+        shape = fitting_shape(values.shape, info)
+        if info.dtype and (shape is None or values.dtype != info.dtype.numpy):
+            wrote = f"its {path.name} is {values.dtype} {list(values.shape)}, but that output of {model.name} is {info}"
+            raise SetupError(f"{self.name}: {wrote}; save stored values, in the model's order.")
+        return output_tensor(model, values.reshape(shape or values.shape), info)
+
+    def _placement(self, graph: Graph, path: Path) -> Placement:
+        if not path.is_file():
+            return Placement()
+        words = read_text(path).replace(",", " ").lower().split()
+        if words == ["all"]:
+            return Placement(Where.CPU)
+        operators = {layer.operator.position for layer in graph if layer.operator}
+        if not all(word.isdecimal() and int(word) <= max(operators, default=-1) for word in words):
+            raise SetupError(f"{self.name}: its {path.name} must hold indices of the .tflite's operators, or `all`.")
+        return Placement.of(graph, [int(word) for word in words])
