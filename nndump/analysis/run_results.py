@@ -1,11 +1,12 @@
 """What `run` did."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from nndump.core import Tensor, TensorInfo
+from nndump.devices import Placement
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,12 @@ class OutputSummary:
 class RunResult:
     model: Path
     directory: Path
-    engine: str  # "replay" or "litert".
+    engine: str  # "replay", "litert" where that stood in for replay, or the device's name.
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     requests: tuple[int, ...]
     tensors: tuple[OutputSummary, ...]
     files: tuple[Path, ...]
     warnings: tuple[str, ...]
+    backend: str | None = None
+    placement: Placement = field(default_factory=Placement)

@@ -1,7 +1,9 @@
-"""Running a model on the host."""
+"""Running a model, in replay or on a device."""
 
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -16,7 +18,9 @@ from nndump.capture.recorder import Recorder
 from nndump.capture.scan import scan
 from nndump.core import Graph, NndumpError, NndumpWarning, Progress, Tensor, TensorInfo, no_progress
 from nndump.core.wording import count
-from nndump.devices.host import HostModel, Timer, untimed
+from nndump.devices import Device, LayerDevice, Placement, Run, Where, open_device
+from nndump.devices.base import no_layer_values, read_model
+from nndump.devices.host import Host, HostModel, Timer, untimed
 from nndump.formats.files import refuse_overwrite, staged_directory
 from nndump.replay.feeding import fit
 
@@ -43,7 +47,7 @@ class Model:
         given = [Given(f"argument {position}", as_tensor(values)) for position, values in enumerate(inputs, 1)]
         notes: list[str] = []
         result = self._engine.run(_fitted(given, self.inputs, notes))
-        for note in filter(None, (*notes, self._engine.fallback)):
+        for note in (*notes, *result.notes):
             warnings.warn(note, NndumpWarning, stacklevel=2)
         return list(result.outputs)
 
@@ -62,6 +66,8 @@ def run(
     inputs: Source | Sequence[Source],
     output: str | PathLike[str],
     *,
+    device: str | Device | None = None,
+    device_options: Mapping[str, object] | None = None,
     layers: bool = False,
     profile: bool = False,
     force: bool = False,
@@ -70,58 +76,110 @@ def run(
     """Run a model and write what a driver would dump, as network 0 of the directory `output`.
 
     `inputs` are files or arrays in the order of the model's inputs, request after request, or one dump directory.
+    `device` is where to run it, as `--device` names it; by default in replay.
     """
-    engine, directory = HostModel(Path(model)), Path(output)
+    path, directory = Path(model), Path(output)
+    graph = read_model(path)
     sources = [inputs] if isinstance(inputs, str) or not isinstance(inputs, Sequence) else list(inputs)
-    replaceable = partial(_replaceable, directory, [engine.path, *paths_in(sources)], force)
+    replaceable = partial(_replaceable, directory, [path, *paths_in(sources)], force)
     replaceable()  # Refuse before the inputs are read.
-    wanted = engine.graph.bound_infos("Input")
     notes: list[str] = []
-    conversions: list[str] = []
-    given = gather(sources, wanted, engine.path, notes)
-    requests = {number: _fitted(request, wanted, conversions) for number, request in given.items()}
-    with staged_directory(directory, replaceable) as staging:
-        summaries = _record(engine, requests, staging, layers, profile, progress)
-        files = tuple(directory / path.name for path in sorted(staging.iterdir()))
-    notes += _abridged(conversions)
-    if engine.fallback:
-        notes.append(engine.fallback + (" The profile times whole requests, not layers." if profile else ""))
-    outputs = engine.graph.bound_infos("Output")
+    requests = read_requests(path, graph, sources, notes)
+    with open_device(device or "replay", device_options) as opened, staged_directory(directory, replaceable) as staging:
+        recording = _Recording(opened, path, staging, layers, profile)
+        for done, (number, request) in enumerate(requests.items()):
+            progress("Running", done, len(requests))
+            recording.add(number, request)
+        recording.finish()
+        files = tuple(directory / file.name for file in sorted(staging.iterdir()))
     return RunResult(
-        engine.path,
+        path,
         directory,
-        "litert" if engine.fallback else "replay",
-        wanted,
-        outputs,
+        recording.engine,
+        graph.bound_infos("Input"),
+        graph.bound_infos("Output"),
         tuple(requests),
-        summaries,
+        tuple(recording.summaries),
         files,
-        tuple(notes),
+        tuple(dict.fromkeys(notes + recording.notes)),
+        opened.backend,
+        recording.placement,
     )
 
 
-def _record(
-    engine: HostModel,
-    requests: Mapping[int, list[Tensor]],
-    directory: Path,
-    layers: bool,
-    profile: bool,
-    progress: Progress,
-) -> tuple[OutputSummary, ...]:
-    recorder, profiler = Recorder(directory), Profiler()
-    recorder.rename(recorder.export(engine.path), _NETWORK)
-    timer = _timer(profiler, directory) if profile else untimed
-    summaries: list[OutputSummary] = []
-    for done, (number, inputs) in enumerate(requests.items()):
-        progress("Running", done, len(requests))
-        with profiler.run(warmup=number == 0):
-            result = engine.run(inputs, layers=layers, timer=timer)
-        outputs = result.outputs
-        recorder.dump(_NETWORK, inputs, outputs, request=number, layers=result.layers)
-        summaries += (OutputSummary.of(number, f"Output{index}", tensor) for index, tensor in enumerate(outputs))
-    if profile:
-        profiler.save(directory / f"{_NETWORK}_profiling.json")
-    return tuple(summaries)
+def read_requests(model: Path, graph: Graph, sources: Sequence[Source], notes: list[str]) -> dict[int, list[Tensor]]:
+    """Each request's stored inputs, by its number. `notes` gains what the user should know of how they were read."""
+    wanted = graph.bound_infos("Input")
+    conversions: list[str] = []
+    given = gather(sources, wanted, model, notes)
+    requests = {number: _fitted(request, wanted, conversions) for number, request in given.items()}
+    notes += _abridged(conversions)
+    return requests
+
+
+class _Recording:
+    """The requests of one model on one device, written as they are run."""
+
+    def __init__(self, device: Device, model: Path, directory: Path, layers: bool, profile: bool) -> None:
+        if profile and not isinstance(device, Host):
+            raise NndumpError(f"{device.name}: --profile times only replay; for an Ethos-U, see `profile --device`.")
+        if layers and not isinstance(device, LayerDevice):
+            raise no_layer_values(device.name)
+        self.engine = device.name
+        self.placement = Placement()
+        self.summaries: list[OutputSummary] = []
+        self.notes: list[str] = []
+        self._device, self._model, self._layers = device, model, layers
+        self._recorder = Recorder(directory)
+        self._profiler = Profiler() if profile else None
+        self._timer: Timer = untimed
+        if isinstance(device, Host):
+            self._export()
+
+    def add(self, number: int, inputs: Sequence[Tensor]) -> None:
+        if isinstance(self._device, Host):
+            result = self._replayed(self._device.load(self._model), number, inputs)
+        elif self._layers and isinstance(self._device, LayerDevice):
+            result = self._device.run_layers(self._model, inputs)
+        else:
+            result = self._device.run(self._model, inputs)
+        self.placement = result.placement
+        if not self.summaries and not isinstance(self._device, Host):
+            self._export()  # Only a run tells which layers the device took.
+        self._recorder.dump(_NETWORK, inputs, result.outputs, request=number, layers=result.layers)
+        self.summaries += (OutputSummary.of(number, f"Output{i}", tensor) for i, tensor in enumerate(result.outputs))
+        self.notes += result.notes
+        if result.placement.fell_back:
+            self.notes.append(f"{self._model}: on {self._device.name}, {result.placement}.")
+
+    def finish(self) -> None:
+        if self._profiler:
+            self._profiler.save(self._recorder.directory / f"{_NETWORK}_profiling.json")
+
+    def _replayed(self, model: HostModel, number: int, inputs: Sequence[Tensor]) -> Run:
+        with self._profiler.run(warmup=number == 0) if self._profiler else nullcontext():
+            result = model.run(inputs, layers=self._layers, timer=self._timer)
+        if not model.fallback:
+            return result
+        self.engine = "litert"
+        untimed_layers = ("The profile times whole requests, not layers.",) if self._profiler else ()
+        return replace(result, notes=(*result.notes, *untimed_layers))
+
+    def _export(self) -> None:
+        backends = _backends(read_model(self._model), self._device.backend, self.placement)
+        self._recorder.rename(self._recorder.export(self._model, backend=backends), _NETWORK)
+        if self._profiler:
+            self._timer = _timer(self._profiler, self._recorder.directory)
+
+
+def _backends(graph: Graph, backend: str | None, placement: Placement) -> dict[int, str]:
+    """Each layer's, for the DOT, where `check` finds them. What XNNPACK leaves goes to LiteRT's builtin kernels."""
+    fallback = "builtin" if backend == "xnnpack" else "CPU"
+    backends = dict.fromkeys((layer.id for layer in graph), backend) if backend else {}
+    for layer in graph:
+        if placement.where is Where.CPU or (layer.operator and layer.operator.position in placement.on_cpu):
+            backends[layer.id] = fallback
+    return backends
 
 
 def _abridged(conversions: Sequence[str]) -> list[str]:

@@ -54,11 +54,18 @@ class Recorder:
         self._guids = counting()
         self._clock = 0
 
-    def export(self, model: Graph | str | PathLike[str]) -> str:
-        """Write the model and its DOT under timestamps. Returns the first, to pass to `rename`."""
+    def export(self, model: Graph | str | PathLike[str], *, backend: str | Mapping[int, str] | None = None) -> str:
+        """Write the model and its DOT under timestamps. Returns the first, to pass to `rename`.
+
+        `backend` is what runs the layers, as `--backend` names it: one for all, or one for each layer's id.
+        """
         graph = model if isinstance(model, Graph) else read_graph(Path(model))
         guids = {layer: next(self._guids) for layer in sorted(layer.id for layer in graph)}
-        numbered = (replace(layer, guid=guids[layer.id], fused=False) for layer in graph)
+        backends = dict.fromkeys(guids, backend) if isinstance(backend, str) else backend or {}
+        numbered = (
+            replace(layer, guid=guids[layer.id], fused=False, backend=backends.get(layer.id, layer.backend))
+            for layer in graph
+        )
         recording = _Recording(Graph(numbered, structure_only=graph.structure_only))
         assert recording.graph is not None
         stamp = self._now()

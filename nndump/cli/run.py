@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from nndump.cli.device_options import device_options
 from nndump.cli.output import emit, force_option, json_option, progress_bar
 
 _PATH = click.Path(path_type=Path)
@@ -23,8 +24,9 @@ _PATH = click.Path(path_type=Path)
     help="A .npy, raw or dump file, or a dump directory.",
 )
 @click.option("-o", "--output", metavar="DIR", type=_PATH, required=True, help="The directory to write.")
+@device_options()
 @click.option("--layers", is_flag=True, help="Also write every layer's values.")
-@click.option("--profile", is_flag=True, help="Also write the time that each layer took on this host.")
+@click.option("--profile", is_flag=True, help="Also write the time that each layer took in replay.")
 @force_option
 @json_option
 def command(
@@ -32,14 +34,16 @@ def command(
     more: tuple[Path, ...],
     inputs: tuple[Path, ...],
     output: Path,
+    device: str | None,
+    device_options: dict[str, str],
     layers: bool,
     profile: bool,
     force: bool,
     as_json: bool,
 ) -> None:
-    """Run a model on the host and write a dump directory.
+    """Run a model, in replay or on a device, and write a dump directory.
 
-    MODEL is an .armnn or .tflite file, and DIR can be the reference side of `diff`. Give the inputs in the model's
+    MODEL is an .armnn or .tflite file, and DIR is a capture for `check` or `diff`. Give the inputs in the model's
     order, request after request. A .npy file may stack requests on its first axis, and a dump directory gives all of
     its requests. Floats for a quantized input are quantized.
     """
@@ -51,5 +55,15 @@ def command(
             "give --input once before all the files, or once before each, so that their order is clear."
         )
     with progress_bar() as progress:
-        result = run(model, inputs + more, output, layers=layers, profile=profile, force=force, progress=progress)
+        result = run(
+            model,
+            inputs + more,
+            output,
+            device=device,
+            device_options=device_options,
+            layers=layers,
+            profile=profile,
+            force=force,
+            progress=progress,
+        )
     emit(as_json, lambda: run_json(result), lambda: run_text(result), result.warnings)

@@ -147,6 +147,10 @@ class Options:
             raise SetupError(f"{self._device}: has no option {key}; it takes {', '.join(sorted(self._known))}.")
 
 
+def no_layer_values(device: str) -> SetupError:
+    return SetupError(f"{device}: keeps no layer's values; `nndump debug` gets them, from edited copies of the model.")
+
+
 def read_model(path: Path) -> Graph:
     """A model with weights. Runs in a row share one reading, until the file changes."""
     if path.suffix.lower() not in (".armnn", ".tflite"):

@@ -28,6 +28,7 @@ from nndump.devices.base import (
     Run,
     SetupError,
     Where,
+    no_layer_values,
     output_tensor,
     read_tflite_model,
     stored_inputs,
@@ -98,7 +99,7 @@ class LiteRt:
         from nndump.formats.tflite import tensor_ports
 
         if self._kernels not in ("reference", "builtin"):
-            raise SetupError(f"{self.name}: keeps no layer's values; `nndump debug` gets them from edited models.")
+            raise no_layer_values(self.name)
         graph = read_tflite_model(self.name, model)
         infos = {index: (port, graph.info(port)) for index, port in tensor_ports(model).items()}
         return self._run(model, inputs, {i: port for i, (port, info) in infos.items() if info.dtype and info.size != 0})

@@ -17,7 +17,8 @@ _MOST_ROWS = 20
 
 
 def run_text(result: RunResult) -> Group:
-    ran = f"Ran {count(len(result.requests), 'request')} of {result.model.name} with {_ENGINES[result.engine]}"
+    engine = _ENGINES.get(result.engine, result.engine)
+    ran = f"Ran {count(len(result.requests), 'request')} of {result.model.name} with {engine}"
     lines: list[RenderableType] = [
         text(f"{ran}; wrote {count(len(result.files), 'file')} to {result.directory}", "bold")
     ]
@@ -40,6 +41,8 @@ def run_json(result: RunResult) -> dict[str, object]:
         "model": result.model,
         "directory": result.directory,
         "engine": result.engine,
+        "backend": result.backend,
+        "placement": asdict(result.placement),
         "inputs": _described("Input", result.inputs),
         "outputs": _described("Output", result.outputs),
         "requests": result.requests,

@@ -11,6 +11,7 @@ import click
 import pytest
 
 import nndump
+import nndump.devices
 import nndump.nnapi
 import nndump.testing
 from nndump.cli import main
@@ -28,6 +29,9 @@ NAMES = {
         DataLocation Hal ModelSummary Operand OperandType OperationType InvalidOperand UnsupportedOperand
     """,
     nndump.testing: "assert_same",
+    nndump.devices: """
+        open_device parse_options Device LayerDevice Placement Run Where Crash Hang Refusal RunError SetupError
+    """,
 }
 
 SIGNATURES = {
@@ -36,6 +40,8 @@ SIGNATURES = {
         progress=...""",
     "diff": """reference, candidate, *, tolerance=None, atol=None, rtol=None, model=None, layers=None,
         reference_layers=None, info=None, budget=None, progress=...""",
+    "devices.open_device": "device, options=None",
+    "devices.parse_options": "pairs",
     "export": "result, path, *, to=None, table=None, values=True, force=False",
     "graph": """source, output, *, network=None, around=None, radius=3, color=None, against=None, profile=None,
         timeout=60.0, force=False, progress=...""",
@@ -45,7 +51,8 @@ SIGNATURES = {
     "open": "path, *, layers=None, model=None, info=None",
     "profile": "source, *, model=None, network=None, format=None, clock=None, against=None, fail_over=None",
     "rename": "directory, *, assign=None, dry_run=False",
-    "run": "model, inputs, output, *, layers=False, profile=False, force=False, progress=...",
+    "run": """model, inputs, output, *, device=None, device_options=None, layers=False, profile=False, force=False,
+        progress=...""",
     "save": "path, array, *, to=None, force=False",
     "Converter": "suffixes, accepts, write",
     "FormatError": "path, cause, position=None",
@@ -65,7 +72,7 @@ SIGNATURES = {
     "Quantization.per_tensor": "scale, zero_point=0",
     "Recorder": "directory, *, legacy=False, support_library=False, force=False",
     "Recorder.dump": "self, network, inputs, outputs=(), *, request=None, layers=None",
-    "Recorder.export": "self, model",
+    "Recorder.export": "self, model, *, backend=None",
     "Recorder.rename": "self, timestamp, network=None",
     "Tensor": "data, info=None, *, missing=None, inferred=False, digits=None, warnings=()",
     "Tensor.dequantize": "self",
@@ -125,7 +132,7 @@ ATTRIBUTES = {
     "profile.layers.0.time": "median low high",
     "convert": "written errors warnings commands",
     "graph": "output layer_count network verdict findings warnings",
-    "run": "model directory engine inputs outputs requests tensors files warnings",
+    "run": "model directory engine backend placement inputs outputs requests tensors files warnings",
     "rename": "renamed left",
 }
 
@@ -140,7 +147,7 @@ FLAGS = {
     "convert": f"--to --dequantize --model --layers {TYPING} --force",
     "graph": "-o --output --network --around --radius --color --against --profile --timeout --force",
     "profile": f"--model --network --format --clock --against --fail-over --top --trace {EXPORTS}",
-    "run": "-i --input -o --output --layers --profile --force",
+    "run": "-i --input -o --output --device --device-option --layers --profile --force",
     "rename": "--assign --dry-run",
 }
 
@@ -160,7 +167,7 @@ FIELDS = {
     "profile {scratch}/spans.json": "format path runs summary warnings",
     "profile {scratch}/spans.json --against {scratch}/spans.json": "format path runs summary against warnings",
     "run {samples}/int8/0_network.armnn -i {samples}/int8 -o {scratch}/run": """
-        model directory engine inputs outputs requests tensors files warnings
+        model directory engine backend placement inputs outputs requests tensors files warnings
     """,
     "rename {samples}/int8 --dry-run": "directory dry_run renamed left warnings",
 }
