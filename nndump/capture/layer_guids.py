@@ -7,6 +7,8 @@ from nndump.capture.layer_logs import Logged
 from nndump.core import Graph, Layer, TensorInfo
 from nndump.core.graph import PLUMBING
 
+_COPIES = ("MemCopy", "MemImport")
+
 
 def same_shapes(logged: Logged, layer: Layer) -> bool:
     return all(
@@ -22,23 +24,45 @@ def _same_node(logged: Logged, node: Layer) -> bool:
     )
 
 
+def _printing_node(logged: Logged, node: Layer, dot: Graph) -> Layer | None:
+    """The node whose values are printed under the guid of `node`."""
+    if not logged.copied:
+        return node
+    return dot[node.inputs[0].layer] if node.type in _COPIES and node.inputs else None
+
+
 def match_same_guids(layers: Mapping[int, Logged], dot: Graph) -> dict[int, int]:
     """Logged guid -> node guid, if the log is from the process that wrote the DOT; else nothing."""
-    nodes = {node.id: node for node in dot if node.type not in ("Debug", "Output")}
-    shared = [guid for guid in layers if guid in nodes]
-    named = any(node.name for node in dot)  # Before 19.11 a DOT has no names.
-    agree = _same_node if named else same_shapes
-    if not all(agree(layers[guid], nodes[guid]) for guid in shared):
-        return {}
+    agree = _same_node if any(node.name for node in dot) else same_shapes  # Before 19.11 a DOT has no names.
+    found = {}
+    for node in dot:
+        if node.id in layers and node.type not in ("Debug", "Output"):
+            printing = _printing_node(layers[node.id], node, dot)
+            if not (printing and agree(layers[node.id], printing)):
+                return {}
+            found[node.id] = printing.id
     # Every process counts from 0, so a few equal guids prove nothing unless this graph was printing.
-    sure = len(shared) == len(layers) or any(node.type == "Debug" for node in dot)
-    return {guid: guid for guid in shared} if sure and all(node.id in layers for node in dot.inputs) else {}
+    sure = len(found) == len(layers) or is_printing(dot)
+    return found if sure and {node.id for node in dot.inputs} <= set(found.values()) else {}
+
+
+def is_printing(dot: Graph) -> bool:
+    return any(node.type == "Debug" for node in dot)
 
 
 def match_relative_guids(layers: Mapping[int, Logged], dot: Graph, inputs: list[Logged]) -> dict[int, int]:
     """The same, for another process that optimized the network alike: it made the same layers in the same order."""
-    mine = [layer for _, layer in sorted(layers.items()) if not layer.is_plumbing and layer not in inputs]
-    nodes = sorted((node for node in dot if node.type not in {*PLUMBING, "Input", "Output"}), key=lambda node: node.id)
-    if len(mine) != len(nodes) or len(inputs) != len(dot.inputs) or not all(map(_same_node, mine, nodes)):
+    logged = [layer for _, layer in sorted(layers.items()) if not layer.is_plumbing and layer not in inputs]
+    nodes = [node for node in dot if node.type not in {*PLUMBING, "Input", "Output"}]
+    if any(layer.copied for layer in logged):
+        # Copies are made last of all, in the order in which the DOT lists the layers that they read.
+        logged.sort(key=lambda layer: layer.copied)
+        direct = sorted((node for node in nodes if node.backend == "CpuRef"), key=lambda node: node.id)
+        nodes = direct + [node for node in nodes if node.backend != "CpuRef"]
+        if len(direct) != sum(not layer.copied for layer in logged):
+            return {}
+    else:
+        nodes.sort(key=lambda node: node.id)
+    if len(logged) != len(nodes) or len(inputs) != len(dot.inputs) or not all(map(_same_node, logged, nodes)):
         return {}
-    return {layer.guid: node.id for layer, node in zip([*inputs, *mine], [*dot.inputs, *nodes], strict=True)}
+    return {layer.guid: node.id for layer, node in zip([*inputs, *logged], [*dot.inputs, *nodes], strict=True)}

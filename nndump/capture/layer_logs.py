@@ -12,7 +12,7 @@ from nndump.formats.files import how_it_starts
 
 TO_HALF = re.compile(r"convert_fp32_to_fp16-\d+-(.*)", re.DOTALL)
 _PLUMBING = re.compile(r"convert_\w+_to_\w+-\d+-|\[.*\(\d+\) -> .*\(\d+\) ?\]\Z", re.DOTALL)
-_COMBINED = re.compile(r"(fused|folded)-.*-into-|merged-.*-with-", re.DOTALL)
+_COMBINED = re.compile(r"(fused|folded)-.*-into-|(merged|replaced)-.*-with-", re.DOTALL)
 _DRIVER_INPUT = re.compile(r"Input_\d+")
 _TFLITE_OPERATOR = re.compile(r".*:\d+:\d+", re.DOTALL)
 
@@ -32,6 +32,7 @@ class Logged:
     name: str
     position: int  # Among the layers, by first record.
     shapes: dict[int, tuple[int, ...]] = field(default_factory=dict)  # By slot.
+    copied: bool = False  # It ran on another backend than its Debug layer, so `guid` is that of a copy.
 
     @property
     def is_plumbing(self) -> bool:
@@ -87,7 +88,7 @@ def logged_layers(records: Iterable[Record]) -> dict[int, Logged]:
     for record in records:
         if record.guid is not None:
             if record.guid not in layers:
-                layers[record.guid] = Logged(record.guid, record.name, len(layers))
+                layers[record.guid] = Logged(record.guid, record.name, len(layers), copied=record.copied)
             layers[record.guid].shapes.setdefault(record.slot, record.shape)
     return layers
 

@@ -1,10 +1,10 @@
 """Finds the ways in which logged layers can be those of a network, from the surest evidence to the least."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from nndump.capture.join import join
-from nndump.capture.layer_guids import match_relative_guids, match_same_guids
+from nndump.capture.layer_guids import is_printing, match_relative_guids, match_same_guids
 from nndump.capture.layer_logs import Logged
 from nndump.capture.layer_structure import Groups, find_inputs, match_structure
 from nndump.core import Graph, Layer, Network, NndumpError
@@ -19,18 +19,15 @@ class Match:
     layers: Mapping[int, Logged]
     groups: Groups
     same_process: bool
+    ran: Graph | None = None  # The model joined to the DOT of the logged run, where there is one.
 
 
 def matches_by_guid(network: Network, layers: Mapping[int, Logged], *, printing: bool) -> Iterator[Match]:
     dot = network.optimized
-    if (
-        network.graph
-        and dot
-        and any(node.type == "Debug" for node in dot) == printing
-        and (nodes := match_same_guids(layers, dot))
-    ):
+    if network.graph and dot and is_printing(dot) == printing and (nodes := match_same_guids(layers, dot)):
         own = {guid: layers[guid] for guid in nodes}
-        yield Match(network, network.graph, own, _computed_by(nodes, network.graph, network.graph), same_process=True)
+        groups = _computed_by(nodes, network.graph, network.graph)
+        yield Match(network, network.graph, own, groups, same_process=True, ran=network.graph)
 
 
 def matches_by_structure(
@@ -42,11 +39,12 @@ def matches_by_structure(
         return
     if not graph or not (inputs := find_inputs(layers, graph)):
         return
+    for dot in () if graph.structure_only else dots:
+        if (nodes := match_same_guids(layers, dot)) and (ran := _joined(graph, dot)):
+            yield Match(network, graph, layers, _computed_by(nodes, ran, graph), same_process=False, ran=ran)
+            return
     groups: Groups = {}
-    for dot in dots:
-        if not groups and not graph.structure_only and (nodes := match_same_guids(layers, dot)):
-            groups = _through_own_dot(nodes, graph, dot)
-    if not groups and network.optimized and ordered:
+    if network.optimized and ordered:
         groups = _computed_by(match_relative_guids(layers, network.optimized, inputs), graph, graph)
     if not groups and not graph.structure_only:
         groups = match_structure(layers, graph, inputs, ordered=ordered)
@@ -54,12 +52,11 @@ def matches_by_structure(
         yield Match(network, graph, layers, groups, same_process=False)
 
 
-def _through_own_dot(nodes: Mapping[int, int], graph: Graph, dot: Graph) -> Groups:
-    bare = graph.replacing(*(replace(layer, guid=None, backend=None, fused=False, half=False) for layer in graph))
+def _joined(graph: Graph, dot: Graph) -> Graph | None:
     try:
-        return _computed_by(nodes, join(bare, dot), graph)
+        return join(graph, dot)
     except NndumpError:
-        return {}
+        return None
 
 
 def _computed_by(nodes: Mapping[int, int], joined: Graph, graph: Graph) -> Groups:

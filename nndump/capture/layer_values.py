@@ -1,18 +1,19 @@
 """Gives logged layer values to the networks, requests and ports that they belong to."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from nndump.capture.layer_coverage import shortfalls
 from nndump.capture.layer_guids import same_shapes
 from nndump.capture.layer_logs import TO_HALF, LayerLog, logged_layers, split_networks
 from nndump.capture.layer_matches import Match, matches_by_guid, matches_by_structure
 from nndump.capture.layer_requests import RequestFinder, split_inferences
 from nndump.capture.layer_structure import is_weight, weight_sizes
 from nndump.capture.names import log_owner
-from nndump.core import DataType, Graph, Network, Port, Problem, StoredTensor, TensorInfo
+from nndump.core import DataType, Graph, Layer, Network, NndumpError, Port, Problem, Request, StoredTensor, TensorInfo
 from nndump.core.wording import count
-from nndump.formats.debug_log import Record
+from nndump.formats.debug_log import Record, read_record
 from nndump.formats.tensor_files import stored_record
 
 
@@ -63,31 +64,36 @@ def attach_layer_values(
 
 
 def _claim(match: Match, log: LayerLog) -> _Claim:
-    graph = match.graph if match.network.optimized else _as_logged(match)
     ports = {guid: group[-1].id for guid, group in match.groups.items() if same_shapes(match.layers[guid], group[-1])}
     placed = [
         (Port(ports[record.guid], record.slot), record)
         for record in log.records
         if record.guid in ports and match.layers[record.guid].shapes[record.slot] == record.shape
     ]
-    half = not match.same_process and _ran_in_half(match)
+    ran = match.ran or _as_logged(match, dict(reversed(placed)))
+    graph = match.graph if any(layer.guid is not None for layer in match.graph) else ran
     requests = list(match.network.requests)
     finder = RequestFinder(graph, requests.copy())
     used: set[Record] = set()
-    agreeing = found = 0
+    given: list[Request] = []
+    agreeing = 0
     for inference in split_inferences(placed, graph) if log.ordered else [dict(placed)]:
-        values = {port: stored_record(record, _info(graph, port, half)) for port, record in inference.items()}
+        values = {port: stored_record(record, _info(graph, ran, port)) for port, record in inference.items()}
         claimed = finder.claim(values)
         # A request keeps the values of the first log that has it: two runs must not be mixed.
         if claimed and not requests[claimed[0]].layers:
             requests[claimed[0]] = replace(requests[claimed[0]], layers=values)
-            agreeing, found = agreeing + claimed[1], found + 1
+            given.append(requests[claimed[0]])
+            agreeing += claimed[1]
             used.update(inference.values())
     if not used:
         return _Claim(match.network, used, (0, 0, False))
-    problems = match.network.problems + _origin_note(match, log.path)
-    network = replace(match.network, graph=graph, requests=tuple(requests), problems=problems)
-    return _Claim(network, used | _not_of_the_model(match, log), (agreeing, found, match.same_process))
+    if other_weights := _other_weights(match, graph, ran, log.path):
+        network = replace(match.network, problems=(*match.network.problems, other_weights))
+    else:
+        problems = (*match.network.problems, *_origin_note(match, log.path), *shortfalls(match, ran, log, given))
+        network = replace(match.network, graph=graph, requests=tuple(requests), problems=problems)
+    return _Claim(network, used | _not_of_the_model(match, log), (agreeing, len(given), match.same_process))
 
 
 def _origin_note(match: Match, path: Path) -> tuple[Problem, ...]:
@@ -95,6 +101,20 @@ def _origin_note(match: Match, path: Path) -> tuple[Problem, ...]:
         return ()
     message = f"{path}: is from another run of network {match.network.id}, so its layers were matched by structure."
     return (Problem(message, path, blocking=False),)
+
+
+def _other_weights(match: Match, graph: Graph, ran: Graph, path: Path) -> Problem | None:
+    """A float32 layer's values on rounded weights are far outside its band on exact ones, and the other way round."""
+    dumped, logged = (any(layer.half_weights for layer in one) for one in (graph, ran))
+    if dumped == logged or _had_half_option(graph) == _had_half_option(ran):
+        return None
+    option = "with" if dumped else "without"
+    cause = f"is not used: only one of its run and network {match.network.id}'s had the float16 option"
+    return Problem(f"{path}: {cause}. Run it again {option} --fp16-turbo-mode.", path)
+
+
+def _had_half_option(graph: Graph) -> bool:
+    return any(layer.half or layer.half_weights for layer in graph)
 
 
 def _not_of_the_model(match: Match, log: LayerLog) -> set[Record]:
@@ -108,22 +128,34 @@ def _not_of_the_model(match: Match, log: LayerLog) -> set[Record]:
     return {record for record in log.records if record.guid in idle}
 
 
-def _ran_in_half(match: Match) -> bool:
-    return any(TO_HALF.match(layer.name) for layer in match.layers.values())
+def _as_logged(match: Match, records: Mapping[Port, Record]) -> Graph:
+    """The model with what a DOT of the logged run would have told: guids, fused layers and float16."""
+    graph = match.graph
+    converts = any(TO_HALF.match(layer.name) for layer in match.layers.values())
+    if any(layer.guid is not None for layer in graph) and converts == _had_half_option(graph):
+        return graph
+    told = {layer.id: layer for layer in graph}
+    wide: set[int] = set()
+    for guid, group in match.groups.items():
+        told |= {layer.id: replace(layer, guid=guid, fused=layer is not group[-1]) for layer in group}
+        if converts and (record := records.get(Port(group[-1].id))) and not _holds_halves(record):
+            wide.update(layer.id for layer in group)
+
+    def marked(layer: Layer) -> Layer:
+        narrowed = converts and _narrows(graph, Port(layer.id))
+        half_weights = narrowed and layer.id in wide and bool(layer.weights)
+        return replace(layer, half=narrowed and layer.id not in wide, half_weights=half_weights)
+
+    return Graph(map(marked, told.values()), structure_only=graph.structure_only)
 
 
-def _as_logged(match: Match) -> Graph:
-    """The model with what a DOT would have told: guids, fused layers and float16."""
-    if any(layer.guid is not None for layer in match.graph):
-        return match.graph
-    half = _ran_in_half(match)
-    told = {
-        layer.id: replace(layer, guid=guid, fused=layer is not group[-1])
-        for guid, group in match.groups.items()
-        for layer in group
-    }
-    layers = [told.get(layer.id, layer) for layer in match.graph]
-    return Graph(replace(layer, half=half and _narrows(match.graph, Port(layer.id))) for layer in layers)
+def _holds_halves(record: Record) -> bool:
+    """With no DOT, only the values show a layer that fell back to float32."""
+    try:
+        read_record(record, TensorInfo(None, DataType.FLOAT16))
+    except NndumpError:
+        return False
+    return True
 
 
 def _narrows(graph: Graph, port: Port) -> bool:
@@ -131,8 +163,8 @@ def _narrows(graph: Graph, port: Port) -> bool:
     return layer.type != "Input" and bool(layer.outputs) and graph.info(port).dtype is DataType.FLOAT32
 
 
-def _info(graph: Graph, port: Port, half: bool) -> TensorInfo:
+def _info(graph: Graph, ran: Graph, port: Port) -> TensorInfo:
     """The port's type; float16 where the logged run used it and the dumped one did not."""
     info = graph.info(port)
-    narrowed = half and not graph[port.layer].half and _narrows(graph, port)
+    narrowed = ran[port.layer].half and not graph[port.layer].half and _narrows(graph, port)
     return TensorInfo(None, DataType.FLOAT16 if narrowed else info.dtype, info.quantization, info.scalar)

@@ -106,7 +106,9 @@ def _with_layer_values(capture: Capture, listing: Listing, named: Path | None, i
     for log in logs:
         networks, unassigned = attach_layer_values(networks, log, dots, info, problems)
         loose += unassigned
-    if named and networks and not any(request.layers for network in networks for request in network.requests):
+    explained = any(problem.blocking and problem.path == named for network in networks for problem in network.problems)
+    used = any(request.layers for network in networks for request in network.requests)
+    if named and networks and not (used or explained):
         message = f"{named}: no inference in it has the layers and inputs of a request in {capture.path}."
         problems.append(Problem(message, named))
     return Capture(capture.path, tuple(networks), tuple(loose), tuple(problems))

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -21,6 +21,11 @@ _HEADER = re.compile(
     rb'(?:"min": *[^,\s]+, *"max": *[^,\s]+, *)?"data": *',
     re.I | re.S,
 )
+# Debug layers run on CpuRef, and print the name and guid of what feeds them: on another backend, a copy.
+_COPY = re.compile(r"\[ (?P<name>.*) \((?P<slot>\d{1,9})\) -> DebugLayerAfter(?P=name)(?:_\d+)? \(0\) \]", re.S)
+# Missing values take memory and time too, so the cut records of one file may lack only so many between them.
+_MOST_LOST = 2**22
+_MOST_LOST_PER_BYTE = 8
 
 
 @dataclass(frozen=True)
@@ -36,12 +41,15 @@ class Record:
     start: int  # The values are the bytes from `start` to `stop`.
     stop: int
     cut: bool  # The line ends before the record does.
+    copied: bool = False  # The name and slot are the layer's, but the guid is that of the copy of its first output.
+    believed: bool = True  # False for a cut record once the file has claimed far more values than it holds.
 
 
 def index_log(path: Path, problems: list[Problem] | None = None) -> list[Record]:
     """Every record, in order; no values are read. Those with a damaged header are described in `problems`."""
     records = []
     seen: Counter[tuple[int | str, int]] = Counter()
+    allowance = _MOST_LOST + _MOST_LOST_PER_BYTE * path.stat().st_size
     with path.open("rb") as file:
         offset, mark = _find(file, 0, b"{")
         while mark:
@@ -51,6 +59,9 @@ def index_log(path: Path, problems: list[Problem] | None = None) -> list[Record]
                 record = None
                 if problems is not None:
                     problems.append(Problem(str(error), path))
+            if record and record.cut:
+                allowance -= math.prod(record.shape)
+                record = replace(record, believed=allowance >= 0)
             if record:
                 records.append(record)
             offset, mark = _find(file, record.stop if record else offset + 1, b"{")
@@ -66,6 +77,10 @@ def read_record(record: Record, info: TensorInfo | None = None) -> Tensor:
         )
     position = f"byte {record.start}"
     layer = f'layer "{record.name}"' if record.guid is None else f"layer #{record.guid}"
+    if values.found < size and not record.believed:
+        raise FormatError(
+            path, f"{layer} claims {size:,} values but holds {values.found:,}; it is cut short.", position
+        )
     if values.found > size or (values.found < size and not record.cut):
         raise FormatError(
             path, f"{layer} has {values.found:,} values for a shape of {size:,}; it is damaged.", position
@@ -85,11 +100,14 @@ def _record_at(path: Path, file: BinaryIO, offset: int, seen: Counter[tuple[int 
     shape = checked_shape(path, [int(size) for size in re.findall(rb"\d+", header["shape"])], position)
     name = re.sub(r"\r+\n", "\n", header["name"].decode(errors="replace"))
     guid, slot = int(header["guid"]) if header["guid"] else None, int(header["slot"] or 0)
+    if copy := _COPY.fullmatch(name):
+        name, slot = copy["name"], int(copy["slot"])
+        guid = guid and max(guid - slot, 0)  # The copies of a layer's outputs are made one after another.
     start = offset + header.end()
     stop, mark = _find(file, start, b"}\n\r{")
     key = name if guid is None else guid, slot
     seen[key] += 1
-    return Record(path, guid, name, slot, shape, seen[key] - 1, start, stop, cut=mark != b"}")
+    return Record(path, guid, name, slot, shape, seen[key] - 1, start, stop, cut=mark != b"}", copied=bool(copy))
 
 
 def _find(file: BinaryIO, offset: int, marks: bytes) -> tuple[int, bytes]:
