@@ -97,6 +97,7 @@ def _overlay(name: str, values: Mapping[int, float]) -> Json:
 def _node(layer: Layer, finding: str | None) -> Json:
     weights = {name: tensor.info for name, tensor in layer.weights.items()}
     facts = {"finding": finding, "name": layer.name, "guid": layer.guid, "backend": layer.backend}
+    facts["operator"] = layer.operator.position if layer.operator else None
     node = {
         "id": str(layer.id),
         "label": layer.type,

@@ -76,6 +76,12 @@ class LayerRef:
         guids = (reference.guid if reference else None, candidate.guid if candidate else None)
         return cls(layer.type, layer.name, *guids, reference, candidate)
 
+    @property
+    def operator(self) -> int | None:
+        """Its index in the .tflite: the candidate's, or else the reference's."""
+        origins = (layer.operator for layer in (self.candidate, self.reference) if layer)
+        return next((origin.position for origin in origins if origin), None)
+
 
 @dataclass(frozen=True)
 class Finding:

@@ -46,7 +46,7 @@ def graph(
 ) -> Picture:
     """Draw what `load_graph` reads, or a Graph, as .dot, .svg, .png or .pdf.
 
-    `around` keeps the layers within `radius` edges of one, given by guid, index or name. The colour `error` marks the
+    `around` keeps the layers within `radius` edges of one, given by number or name. The colour `error` marks the
     findings of `check`, or of `diff` with the reference `against`. The colour `time` takes the directory's profile, or
     `profile`. Layout may take `timeout` seconds.
     """

@@ -9,6 +9,7 @@ from nndump.capture.join import contradictions, join
 from nndump.capture.listing import Listing
 from nndump.capture.names import Kind, NetworkFile, Stamp
 from nndump.capture.problems import reported
+from nndump.capture.recorded_dot import numbered_by_recorder
 from nndump.core import Graph, NndumpError, Problem
 from nndump.formats.models import read_graph
 
@@ -59,6 +60,13 @@ def strict_join(model: Graph, optimized: Graph) -> Graph:
     if differences := contradictions(joined, optimized):
         raise NndumpError(f"{differences[0]}.")
     return joined
+
+
+def recorded_graph(model: GraphFile | None, dot: GraphFile | None) -> Graph | None:
+    """The model with its guids, if the DOT is the one that a Recorder wrote for it."""
+    if not (model and model.graph and dot and dot.graph):
+        return None
+    return numbered_by_recorder(model.graph, model.path, dot.graph)
 
 
 def belong_together(model: GraphFile | None, dot: GraphFile | None) -> bool:

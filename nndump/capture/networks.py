@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nndump.capture.dumps import RequestDumps, contradiction, latest
-from nndump.capture.exports import Export, Exports, GraphFile, strict_join
+from nndump.capture.exports import Export, Exports, GraphFile, recorded_graph, strict_join
 from nndump.capture.join import disagreements
 from nndump.capture.problems import START_AFRESH
 from nndump.capture.requests import build_requests
@@ -20,14 +20,18 @@ def build_network(
     model, dot, problems = own.model, own.dot, own.problems
 
     doubts: list[Problem] = []
-    full, optimized = _unless_contradicted(model, dumps, doubts), _unless_contradicted(dot, dumps, doubts)
+    full = _unless_contradicted(model, dumps, doubts)
+    recorded = recorded_graph(model, dot) if full else None
+    optimized = dot.graph if dot and recorded else _unless_contradicted(dot, dumps, doubts)
     problems += doubts[:1]
     if model and full and dumps and (cached := _cached_rival(exports, dumps)):
         cause = f"may be stale: {cached.path.name}, as a model loaded from the cache leaves it, fits the same dumps"
         problems.append(Problem(f"{model.path}: {cause}. {START_AFRESH}", model.path))
         full = optimized = None
     graph = full or optimized
-    if model and dot and full and optimized:
+    if full and recorded:
+        graph = recorded
+    elif model and dot and full and optimized:
         try:
             graph = strict_join(full, optimized)
             problems += _unjoined(graph, optimized, model.path, dot.path)

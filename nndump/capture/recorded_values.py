@@ -6,10 +6,12 @@ import numpy as np
 import numpy.typing as npt
 
 from nndump.capture.dumps import shapes_agree
+from nndump.capture.tensor_names import TensorNames
 from nndump.core import Graph, NndumpError, Port, Tensor, TensorInfo
 from nndump.core.wording import count
 
 Values = Tensor | npt.ArrayLike
+LayerValues = Mapping[Port, Values] | Mapping[str, Values] | Mapping[int, Values] | Mapping[Port | str | int, Values]
 
 
 def bound_tensors(graph: Graph | None, role: str, given: Sequence[Values]) -> list[Tensor]:
@@ -21,18 +23,38 @@ def bound_tensors(graph: Graph | None, role: str, given: Sequence[Values]) -> li
     return [_as_tensor(values, infos[index], f"{role}{index}") for index, values in enumerate(given)]
 
 
-def layer_tensors(graph: Graph | None, inputs: list[Tensor], given: Mapping[Port, Values]) -> dict[Port, Tensor]:
+def layer_tensors(names: TensorNames | None, inputs: list[Tensor], given: LayerValues) -> dict[Port, Tensor]:
     """In running order, inputs first: they are what ties a logged inference to its request."""
-    if graph is None:
+    if names is None:
         raise NndumpError("layer values need a graph; export the model and rename it first.")
+    graph = names.graph
     tensors = {Port(layer.id): tensor for layer, tensor in zip(graph.inputs, inputs, strict=True)}
     ports = {Port(layer.id, slot): layer for layer in graph for slot in range(len(layer.outputs))}
-    if unknown := [port for port in given if port not in ports]:
-        raise NndumpError(f"{unknown[0]} is no output of a layer in the network.")
+    values: dict[Port, Values] = {}
+    for key, value in given.items():
+        if (port := _port(names, key)) is None:
+            continue  # Whoever saves every tensor of an interpreter saves its weights too.
+        if port not in ports:
+            raise NndumpError(f"{port} is no output of a layer in the network.")
+        if port in values:
+            raise NndumpError(f"{key!r} is the second key for the output of {ports[port].label}; give it once.")
+        values[port] = value
     for port, layer in ports.items():
-        if port in given and port not in tensors:
-            tensors[port] = _as_tensor(given[port], graph.info(port), layer.label)
+        if port in values and port not in tensors:
+            tensors[port] = _as_tensor(values[port], graph.info(port), layer.label)
     return tensors
+
+
+def _port(names: TensorNames, key: tuple[int, int] | str | int) -> Port | None:
+    if isinstance(key, tuple):
+        return Port(*key)
+    ports = {tensor.port for tensor in names.find(key if isinstance(key, str) else int(key))}
+    if not ports:
+        way_out = "" if isinstance(key, str) else "; indices need a model that was exported as a .tflite file"
+        raise NndumpError(f"the model has no tensor {key!r} that a layer reads or writes{way_out}.")
+    if len(ports) > 1:
+        raise NndumpError(f"{len(ports)} of the model's tensors are called {key!r}; use the tensor's index as the key.")
+    return ports.pop()
 
 
 def _as_tensor(values: Values, info: TensorInfo, name: str) -> Tensor:

@@ -10,8 +10,9 @@ from os import PathLike
 from pathlib import Path
 
 from nndump.capture.names import Stamp, dump_name, graph_name, log_name, log_owner, parse_name
-from nndump.capture.recorded_values import Values, bound_tensors, layer_tensors
+from nndump.capture.recorded_values import LayerValues, Values, bound_tensors, layer_tensors
 from nndump.capture.renaming import move
+from nndump.capture.tensor_names import TensorNames
 from nndump.core import Graph, NndumpError, Port, Tensor
 from nndump.formats.armnn import write_armnn
 from nndump.formats.debug_writer import write_record
@@ -24,6 +25,7 @@ from nndump.formats.models import read_graph
 @dataclass
 class _Recording:
     graph: Graph | None = None
+    names: TensorNames | None = None
     files: list[Path] = field(default_factory=list)
     last_request: int = 0
     written: set[Path] = field(default_factory=set)
@@ -51,7 +53,7 @@ class Recorder:
         self._legacy, self._support_library, self._force = legacy, support_library, force
         self._exported: dict[str, _Recording] = {}
         self._networks: dict[int, _Recording] = {}
-        self._guids = counting()
+        self._next_guid = 0
         self._clock = 0
 
     def export(self, model: Graph | str | PathLike[str], *, backend: str | Mapping[int, str] | None = None) -> str:
@@ -60,13 +62,7 @@ class Recorder:
         `backend` is what runs the layers, as `--backend` names it: one for all, or one for each layer's id.
         """
         graph = model if isinstance(model, Graph) else read_graph(Path(model))
-        guids = {layer: next(self._guids) for layer in sorted(layer.id for layer in graph)}
-        backends = dict.fromkeys(guids, backend) if isinstance(backend, str) else backend or {}
-        numbered = (
-            replace(layer, guid=guids[layer.id], fused=False, backend=backends.get(layer.id, layer.backend))
-            for layer in graph
-        )
-        recording = _Recording(Graph(numbered, structure_only=graph.structure_only))
+        recording = _Recording(self._numbered(graph, backend, keep_gaps=not isinstance(model, Graph)))
         assert recording.graph is not None
         stamp = self._now()
         if not graph.structure_only:
@@ -84,6 +80,18 @@ class Recorder:
         self._exported[f"{stamp[0]}_{stamp[1]}"] = recording
         return f"{stamp[0]}_{stamp[1]}"
 
+    def _numbered(self, graph: Graph, backend: str | Mapping[int, str] | None, *, keep_gaps: bool) -> Graph:
+        """With guids of its own. Those of a directory's first .tflite are its operator indices."""
+        ids = sorted(layer.id for layer in graph)
+        dense = graph.structure_only or not keep_gaps
+        guids = {layer: self._next_guid + (rank if dense else layer) for rank, layer in enumerate(ids)}
+        self._next_guid = max(guids.values(), default=self._next_guid) + 1
+        # A backend that came with a guid is where an earlier capture ran, and says nothing of this one.
+        backends = {layer.id: layer.backend for layer in graph if layer.guid is None}
+        backends |= dict.fromkeys(ids, backend) if isinstance(backend, str) else backend or {}
+        layers = (replace(layer, guid=guids[layer.id], backend=backends.get(layer.id), fused=False) for layer in graph)
+        return Graph(layers, structure_only=graph.structure_only)
+
     def rename(self, timestamp: str, network: int | None = None) -> int:
         """Give an export its network id, by default the lowest that is free, and return the id."""
         if timestamp not in self._exported:
@@ -95,8 +103,11 @@ class Recorder:
             raise NndumpError(f"{self.directory}: network {network} was already recorded; choose another id.")
         self._make_room(network)
         recording = self._networks[network] = self._exported.pop(timestamp)
-        for path in recording.files:
-            move(path, path.with_name(graph_name(network, path.suffix)))
+        renamed = [path.with_name(graph_name(network, path.suffix)) for path in recording.files]
+        for path, target in zip(recording.files, renamed, strict=True):
+            move(path, target)
+        if recording.graph:
+            recording.names = TensorNames(recording.graph, renamed[0])
         return network
 
     def dump(
@@ -106,11 +117,12 @@ class Recorder:
         outputs: Sequence[Values] = (),
         *,
         request: int | None = None,
-        layers: Mapping[Port, Values] | None = None,
+        layers: LayerValues | None = None,
     ) -> int:
         """Write one request and return its number. They count from 1, and 0 is the warm-up.
 
-        Arrays hold stored values, not dequantized ones. `layers` go to `<network>_layers.log`.
+        Arrays hold stored values, not dequantized ones. `layers` go to `<network>_layers.log`. Their keys are
+        tensor names, tensor indices of a .tflite, or ports of the model's graph.
         """
         recording = self._networks.get(network) or _Recording()
         number = recording.last_request + 1 if request is None else request
@@ -120,7 +132,7 @@ class Recorder:
             "Input": bound_tensors(recording.graph, "Input", inputs),
             "Output": bound_tensors(recording.graph, "Output", outputs),
         }
-        records = layer_tensors(recording.graph, sides["Input"], layers) if layers else {}
+        records = layer_tensors(recording.names, sides["Input"], layers) if layers else {}
         files = {
             self.directory / dump_name(network, None if self._support_library else number, role, index): tensor
             for role, tensors in sides.items()

@@ -57,6 +57,12 @@ class Network:
     profile_path: Path | None = None
     problems: tuple[Problem, ...] = ()
 
+    @property
+    def as_run(self) -> Graph | None:
+        """The DOT, if it shows how a device ran the network. A Recorder's only numbers the layers of its model."""
+        recorded = self.model_path and self.model_path.suffix.lower() == ".tflite"  # No driver writes one.
+        return self.optimized if not recorded and any(node.backend for node in self.optimized or ()) else None
+
 
 @dataclass(frozen=True, eq=False)
 class Capture:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from nndump.core.errors import NndumpError
 from nndump.core.tensor import Tensor, TensorInfo
+from nndump.core.wording import unfused
 
 PLUMBING = frozenset({"Debug", "MemCopy", "MemImport", "ConvertFp32ToFp16", "ConvertFp16ToFp32"})
 """Layer types that the optimizer adds, which pass their input on."""
@@ -50,10 +51,15 @@ class Layer:
     half_weights: bool = False  # The backend had no float16 kernel for it, but its weights were rounded by then.
 
     @property
+    def number(self) -> int | None:
+        """What people call the layer by: its operator's index in a .tflite, and otherwise its guid."""
+        return self.operator.position if self.operator else self.guid
+
+    @property
     def label(self) -> str:
         """How messages name the layer: `Convolution2d #29 "stem"`."""
-        number = f"#{self.guid}" if self.guid is not None else f"at index {self.id}"
-        return f'{self.type} {number} "{self.name}"' if self.name else f"{self.type} {number}"
+        number = f"at index {self.id}" if self.number is None else f"#{self.number}"
+        return f'{self.type} {number} "{unfused(self.name)}"' if self.name else f"{self.type} {number}"
 
     @property
     def fused_params(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Phrases that messages all over nndump share."""
 
+import re
 from collections.abc import Iterable
 from itertools import groupby
 
@@ -38,3 +39,9 @@ def shortened(name: str, most: int, gap: str = "...") -> str:
     """A name of at most this length. Scoped names differ at both ends, so the middle goes."""
     head = most // 2 - 1
     return name if len(name) <= most else name[:head] + gap + name[head + len(gap) - most :]
+
+
+def unfused(name: str) -> str:
+    """`a/Relu;...` for `a/Relu;a/BiasAdd;a/Conv2D`. The TFLite converter lists all that it fused, the result first."""
+    fused = re.fullmatch(r"([^;\s]+);\S{4,}", name)
+    return f"{fused[1]};..." if fused else name

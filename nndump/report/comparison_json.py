@@ -54,6 +54,7 @@ def _layer(layer: LayerRef) -> Document:
         "name": layer.name,
         "reference_guid": layer.reference_guid,
         "candidate_guid": layer.candidate_guid,
+        "operator": layer.operator,
     }
 
 

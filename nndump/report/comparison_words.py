@@ -33,6 +33,8 @@ def request_words(numbers: Iterable[int | None], result: NetworkResult) -> str:
 
 def layer_name(ref: LayerRef) -> str:
     """`Convolution2d #29 "stem"`."""
+    if ref.candidate and ref.candidate.operator is None and ref.operator is not None:
+        return f"{ref.candidate.label}, operator {ref.operator} of the .tflite"
     if ref.candidate:
         return ref.candidate.label
     if ref.reference:

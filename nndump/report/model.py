@@ -65,7 +65,7 @@ def _layer_table(graph: Graph) -> RenderableType:
 
 
 def _number(layer: Layer) -> str:
-    return str(layer.id) if layer.guid is None else f"#{layer.guid}"
+    return str(layer.id) if layer.number is None else f"#{layer.number}"
 
 
 def _source(graph: Graph, port: Port) -> str:
@@ -77,6 +77,7 @@ def _layer_json(layer: Layer) -> dict[str, object]:
     return {
         "id": layer.id,
         "guid": layer.guid,
+        "operator": layer.operator.position if layer.operator else None,
         "type": layer.type,
         "name": layer.name,
         "backend": layer.backend,

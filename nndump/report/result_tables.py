@@ -51,7 +51,7 @@ def _findings(comparison: Comparison) -> Table:
         }
         for finding in comparison.findings
     )
-    return Table.of((*columns, "inherited", "candidates"), records)
+    return Table.of((*columns, "inherited", "candidates", "operator"), records)
 
 
 def _layers(comparison: Comparison) -> Table:
@@ -61,13 +61,14 @@ def _layers(comparison: Comparison) -> Table:
         for network in comparison.networks
         for layer in network.layers
     )
-    return Table.of(("network", "request", *_LAYER_COLUMNS, "slot", "verdict", *errors), records)
+    return Table.of(("network", "request", *_LAYER_COLUMNS, "slot", "verdict", *errors, "operator"), records)
 
 
 def _layer_cells(layer: LayerRef | None) -> dict[str, object]:
     if layer is None:
         return {}
-    return dict(zip(_LAYER_COLUMNS, (layer.type, layer.name, layer.reference_guid, layer.candidate_guid), strict=True))
+    cells = (layer.type, layer.name, layer.reference_guid, layer.candidate_guid)
+    return dict(zip(_LAYER_COLUMNS, cells, strict=True)) | {"operator": layer.operator}
 
 
 def _layer_times(timing: Timing) -> Table:

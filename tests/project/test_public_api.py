@@ -266,7 +266,7 @@ def test_json_rows_of_a_comparison(cli):
     document = cli("diff", SAMPLES / "int8", SAMPLES / "int8_bad_scales", "--json").json
     for name, fields in COMPARISON_ROWS.items():
         assert set(document[name][0]) == set(fields.split()), name
-    assert set(document["findings"][0]["layer"]) == {"type", "name", "reference_guid", "candidate_guid"}
+    assert set(document["findings"][0]["layer"]) == {"type", "name", "reference_guid", "candidate_guid", "operator"}
 
 
 def test_help_imports_no_numpy():

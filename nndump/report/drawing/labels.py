@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from nndump.core import DataType, Layer
-from nndump.core.wording import shortened
+from nndump.core.wording import shortened, unfused
 from nndump.report import colors
 from nndump.report.layer_summary import summary
 from nndump.report.terminal import printable
@@ -34,14 +34,14 @@ class Key:
 
 
 def number(layer: Layer) -> str:
-    return f"index {layer.id}" if layer.guid is None else f"#{layer.guid}"
+    return f"index {layer.id}" if layer.number is None else f"#{layer.number}"
 
 
 def node_label(layer: Layer, fill: str, note: str) -> str:
     ink, faint = colors.inks(fill)
     rows = [_font(f"<b>{escaped(_shortened(layer.type))}</b>", 12, ink) + _font(f"  {number(layer)}", 9, faint)]
     if layer.name:
-        rows.append(_font(f"<i>{escaped(_shortened(layer.name))}</i>", 9, ink))
+        rows.append(_font(f"<i>{escaped(_shortened(unfused(layer.name)))}</i>", 9, ink))
     clauses = summary(layer).replace(" ", _UNBROKEN).replace("," + _UNBROKEN, ", ")
     rows += [_font(escaped(line.replace(_UNBROKEN, " ")), 9, faint) for line in _wrapped(clauses)]
     for slot, info in enumerate(layer.outputs[:_MOST_OUTPUTS]):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nndump.core import Graph, Layer, NndumpError, Port
+from nndump.core.wording import unfused
 
 RADIUS = 3
 _TALLEST = 48  # Rows that one column may have before a picture is folded.
@@ -36,17 +37,20 @@ def drawn_layers(graph: Graph, around: int | None = None, radius: int = RADIUS) 
 
 
 def find_layer(graph: Graph, wanted: int | str) -> Layer:
-    """By guid, by index if it has no guid, by name, or by type if it is the only one."""
+    """By operator index or guid, by index if it has neither, by name, or by type if it is the only one."""
     text, layers = str(wanted), [layer for layer in graph if layer.type != "Debug"]
-    numbered = [layer for layer in layers if str(layer.guid) == text.removeprefix("#")]
+    numbered = [layer for layer in layers if str(layer.number) == text.removeprefix("#")]
     matches = (
-        numbered[-1:]
-        or [layer for layer in layers if layer.guid is None and str(layer.id) == text]
-        or [layer for layer in layers if text and layer.name == text]
+        [layer for layer in numbered if layer.operator][:1]
+        or numbered[-1:]
+        or [layer for layer in layers if layer.number is None and str(layer.id) == text]
+        or [layer for layer in layers if text and text in (layer.name, unfused(layer.name))]
         or [layer for layer in layers if text.lower() in (layer.name.lower() or None, layer.type.lower())]
     )
+    if matches and matches[0].operator and all(layer.operator == matches[0].operator for layer in matches):
+        return matches[0]  # An operator and its fused activation have one name.
     if len(matches) > 1:
-        numbers = ", ".join(str(layer.id if layer.guid is None else layer.guid) for layer in matches[:8])
+        numbers = ", ".join(str(layer.id if layer.number is None else layer.number) for layer in matches[:8])
         more = ", ..." if len(matches) > 8 else ""
         raise NndumpError(f'{len(matches)} layers are called "{text}"; give the number of one: {numbers}{more}.')
     if not matches:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from markupsafe import Markup
 
 from nndump.core import Graph, Layer, NndumpError, TensorInfo
-from nndump.core.wording import count
+from nndump.core.wording import count, unfused
 from nndump.report.drawing import RADIUS, drawn_layers, render
 from nndump.report.html.parts import Facts, Item, filled
 from nndump.report.terminal import printable
@@ -48,6 +48,7 @@ def _item(graph: Graph, layer: Layer) -> Item:
 
 def parameters(layer: Layer) -> Facts:
     return filled(
+        ("full name", layer.name if unfused(layer.name) != layer.name else None),
         ("backend", layer.backend),
         ("runs in", "float16" if layer.half else None),
         *((name.replace("_", " "), _parameter(value)) for name, value in layer.params.items()),

@@ -138,7 +138,8 @@ class NetworkBench:
         item = self.item(layer.layer)
         errors = {"local": layer.local_error, "accumulated": layer.accumulated_error, "band": layer.band}
         point: Item = {name: for_script(relative(error, layer)) for name, error in errors.items()}
-        tick = "" if layer.layer.candidate_guid is None else f"#{layer.layer.candidate_guid}"
+        number = layer.layer.candidate.number if layer.layer.candidate else layer.layer.candidate_guid
+        tick = "" if number is None else f"#{number}"
         return point | {"key": item["key"], "tick": tick, "fault": item.get("state") == "origin" or None}
 
     def _focus(self) -> str:
