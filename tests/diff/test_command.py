@@ -24,6 +24,7 @@ def test_json(cli):
         "name": "",
         "reference_guid": 38,
         "candidate_guid": 38,
+        "operator": None,
     }
     assert document["tensors"][0].items() >= {"name": "Input0", "max_abs_error": 0, "sqnr_db": None}.items()
     assert [row["layer"]["candidate_guid"] for row in document["layers"] if row["verdict"] == "different"] == [38]
