@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 from nndump.core.errors import NndumpError
@@ -65,6 +66,26 @@ class Layer:
     def fused_params(self) -> dict[str, Any]:
         """The parameters of the activation that a DOT says was fused in; empty if there is none."""
         return {key.removeprefix("fused_"): value for key, value in self.params.items() if key.startswith("fused_")}
+
+
+def strided_index(params: Mapping[str, Any]) -> tuple[slice | int | EllipsisType | None, ...]:
+    """What the parameters of a `StridedSlice` say, as numpy takes it."""
+
+    def masked(name: str, position: int) -> bool:
+        return bool(params.get(f"{name}_mask", 0) >> position & 1)
+
+    index: list[slice | int | EllipsisType | None] = []
+    for position, (begin, end, stride) in enumerate(zip(params["begin"], params["end"], params["stride"], strict=True)):
+        start = None if masked("begin", position) else begin
+        if masked("ellipsis", position):
+            index.append(...)
+        elif masked("new_axis", position):
+            index.append(None)
+        elif masked("shrink_axis", position):
+            index.append(start or 0)
+        else:
+            index.append(slice(start, None if masked("end", position) else end, stride))
+    return tuple(index)
 
 
 class Graph:

@@ -24,6 +24,10 @@ class Operands(Enum):
     INDEXED = auto()  # Those after the first are indices, which are never narrowed to float16.
 
 
+LSTMS = frozenset({"Lstm", "QLstm", "QuantizedLstm", "UnidirectionalSequenceLstm"})
+RECURRENT = LSTMS | {"Rnn", "Svdf"}
+"""Layer types that take a state besides their input, and give the next one."""
+
 Terms = Callable[[Layer, Sequence[Array]], int]
 
 
@@ -108,12 +112,26 @@ def _corners(layer: Layer, inputs: Sequence[Array]) -> int:
     return 4
 
 
+def _operands(layer: Layer, inputs: Sequence[Array]) -> int:
+    return len(inputs)
+
+
+def _rows(layer: Layer, inputs: Sequence[Array]) -> int:
+    return len(inputs[0])
+
+
+def _input_and_state(layer: Layer, inputs: Sequence[Array]) -> int:
+    return int(inputs[0].shape[-1] + inputs[1].shape[-1])
+
+
 _COPY, _MULTIPLIER, _COARSE = Rounding
 _FIXED, _COMMUTATIVE, _ORDERED, _INDEXED = Operands
 
 # Columns: rounding, operands, discontinuous, windowed, weight axes, sum length.
 _MOVE = OpSpec(_COPY, _FIXED, False, False, None, _one)
 _CURVE = OpSpec(_COARSE, _FIXED, False, False, None, _one)
+_STEPPED = OpSpec(_COARSE, _FIXED, True, False, None, _one)
+_LOOK_UP = OpSpec(_COPY, _INDEXED, False, False, None, _one)
 OPS: dict[str, OpSpec] = {
     "Convolution2d": OpSpec(_MULTIPLIER, _FIXED, False, True, "OHWI", _filter),
     "DepthwiseConvolution2d": OpSpec(_MULTIPLIER, _FIXED, False, True, "1HWC", _depthwise_filter),
@@ -131,7 +149,7 @@ OPS: dict[str, OpSpec] = {
     "LogicalBinary": OpSpec(_COARSE, _COMMUTATIVE, False, False, None, _one),
     "Quantize": OpSpec(_MULTIPLIER, _FIXED, False, False, None, _one),
     **dict.fromkeys(("Activation", "ElementwiseUnary", "Prelu", "BatchNormalization", "Dequantize"), _CURVE),
-    **dict.fromkeys(("Floor", "Cast", "ArgMinMax"), OpSpec(_COARSE, _FIXED, True, False, None, _one)),
+    **dict.fromkeys(("Floor", "Cast", "ArgMinMax"), _STEPPED),
     "Pooling2d": OpSpec(_COARSE, _FIXED, False, True, None, _window),
     "Mean": OpSpec(_COARSE, _FIXED, False, False, None, _axes),
     "Reduce": OpSpec(_COARSE, _FIXED, False, False, None, _axes),
@@ -141,8 +159,20 @@ OPS: dict[str, OpSpec] = {
     "L2Normalization": OpSpec(_COARSE, _FIXED, False, False, None, _channels),
     "Normalization": OpSpec(_COARSE, _FIXED, False, False, None, _neighbourhood),
     "Resize": OpSpec(_COARSE, _FIXED, False, False, None, _corners),
+    "AddN": OpSpec(_MULTIPLIER, _COMMUTATIVE, False, False, None, _operands),
+    "CumulativeSum": OpSpec(_COARSE, _FIXED, False, False, None, _axis),
+    "Rfft2d": OpSpec(_COARSE, _FIXED, False, False, None, _window),
+    **dict.fromkeys(("ComplexPart", "Range"), _CURVE),
+    **dict.fromkeys(("ScatterAdd", "SegmentReduce"), OpSpec(_COARSE, _INDEXED, False, False, None, _rows)),
+    **dict.fromkeys(RECURRENT, OpSpec(_COARSE, _FIXED, False, False, None, _input_and_state)),
+    **dict.fromkeys(("DetectionPostProcess", "NonMaxSuppression", "FakeQuantize"), _STEPPED),
+    "TopK": OpSpec(_COPY, _INDEXED, True, False, None, _one),
+    **dict.fromkeys(("Select", "If", "Where", "OneHot", "UpdateSlice", "SparseToDense", "BroadcastShapes"), _MOVE),
+    **dict.fromkeys(("DynamicReshape", "DynamicPad", "DynamicTile", "BroadcastTo"), _LOOK_UP),
+    **dict.fromkeys(("DynamicSlice", "DynamicStridedSlice"), _LOOK_UP),
+    **dict.fromkeys(("Variable", "Assign", "Identity"), _MOVE),
     **dict.fromkeys(("Concat", "Stack"), OpSpec(_COPY, _ORDERED, False, False, None, _one)),
-    **dict.fromkeys(("Gather", "GatherNd", "ReverseV2"), OpSpec(_COPY, _INDEXED, False, False, None, _one)),
+    **dict.fromkeys(("Gather", "GatherNd", "ReverseV2"), _LOOK_UP),
     **dict.fromkeys(("Reshape", "Permute", "Transpose", "Pad", "Tile", "ChannelShuffle"), _MOVE),
     **dict.fromkeys(("Splitter", "Slice", "StridedSlice"), _MOVE),
     **dict.fromkeys(("SpaceToDepth", "DepthToSpace", "SpaceToBatchNd", "BatchToSpaceNd"), _MOVE),
@@ -159,7 +189,11 @@ _VARIANTS: dict[tuple[str, str], OpSpec] = {
     ("Resize", "NearestNeighbor"): _MOVE,
     ("ElementwiseBinary", "SqDiff"): replace(OPS["ElementwiseBinary"], operands=_COMMUTATIVE),
     ("ElementwiseBinary", "FloorDiv"): replace(OPS["ElementwiseBinary"], discontinuous=True),
-    ("ElementwiseUnary", "Ceil"): OPS["Floor"],
+    ("ElementwiseBinary", "FloorMod"): replace(OPS["ElementwiseBinary"], discontinuous=True),
+    ("ElementwiseBinary", "Atan2"): replace(OPS["ElementwiseBinary"], discontinuous=True),
+    ("ElementwiseUnary", "Ceil"): _STEPPED,
+    ("ElementwiseUnary", "Round"): _STEPPED,
+    ("ElementwiseUnary", "Sign"): _STEPPED,
     ("Comparison", "Equal"): replace(OPS["Comparison"], operands=_COMMUTATIVE),
     ("Comparison", "NotEqual"): replace(OPS["Comparison"], operands=_COMMUTATIVE),
 }

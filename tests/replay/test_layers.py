@@ -98,7 +98,7 @@ ONES = {"weights": np.ones((2, 3, 3, 4))}
 @pytest.mark.parametrize(
     ("refused", "reason"),
     [
-        (layer("Lstm"), "no Lstm layer"),
+        (layer("StandIn"), "no StandIn layer"),
         (layer("Activation", function="Mish"), "no function Mish"),
         (layer("Softmax", axis=1), "does not give its beta"),
         (layer("Convolution2d", **WINDOW), "does not hold its weights"),

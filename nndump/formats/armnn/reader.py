@@ -5,13 +5,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from nndump.core import FormatError, Graph, Layer, NndumpError, Port, Tensor, TensorInfo
+from nndump.core import DataType, FormatError, Graph, Layer, NndumpError, Port, Tensor, TensorInfo
+from nndump.core.ops import LSTMS
 from nndump.formats.armnn import weights
 from nndump.formats.armnn.decoding import UNKNOWN_LAYER, decode
 from nndump.formats.armnn.descriptors import read_params, read_views
 from nndump.formats.armnn.naming import canonical
 from nndump.formats.armnn.schema import TABLES, Record
 from nndump.formats.armnn.tensors import read_constant, read_info
+from nndump.formats.lstm import with_scaled_biases
 
 
 def read_armnn(path: Path) -> Graph:
@@ -113,7 +115,12 @@ class _Reader:
         kind, params = canonical(layer.type, dict(layer.params))
         if kind == "Cast" and (stored := wiring.info(layer.inputs[0]).quantization) and stored.axis is None:
             params = {"input_scale": stored.scales[0], "input_zero_point": stored.zero_point}  # It casts stored values.
-        return replace(layer, type=kind, params=params, weights=_inline_constants(layer.type, record))
+        if kind == "Division" and layer.outputs[0].dtype is DataType.SIGNED32:
+            params = {"rounding": "Floor"}  # As NNAPI's DIV does. TFLite's truncates.
+        constants = _inline_constants(layer.type, record)
+        if kind in LSTMS:
+            constants = with_scaled_biases(constants, wiring.info(layer.inputs[0]), params)
+        return replace(layer, type=kind, params=params, weights=constants)
 
     def input(self, layer: Layer, wiring: Graph) -> Layer:
         """An integer input has a scale only if it is a bias, as in the CTS's `all_tensors_as_inputs` tests."""

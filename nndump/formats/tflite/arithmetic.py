@@ -5,8 +5,20 @@ from typing import Any
 
 import numpy as np
 
+from nndump.core import Quantization
 from nndump.formats.tflite.decoding import Operator
-from nndump.formats.tflite.steps import NoCounterpart, Step, Translator, integers, operand, positive_axis, single
+from nndump.formats.tflite.steps import (
+    NoCounterpart,
+    Step,
+    Translator,
+    input_quantization,
+    integers,
+    is_hybrid,
+    operand,
+    positive_axis,
+    single,
+    whole,
+)
 
 ACTIVATIONS: dict[str, dict[str, Any]] = {
     name: {"function": function, "a": a, "b": b}
@@ -23,7 +35,7 @@ ACTIVATIONS: dict[str, dict[str, Any]] = {
         ("SQUARE", "Square", 0.0, 0.0),
     )
 }
-_UNARY = ("Abs", "Ceil", "Exp", "Log", "Neg", "Rsqrt", "Sin")
+_UNARY = ("Abs", "Ceil", "Exp", "Log", "Neg", "Round", "Rsqrt", "Sign", "Sin")
 
 
 def _binary(kind: str, op: Operator, **params: Any) -> Step:
@@ -58,15 +70,32 @@ def _local_response(op: Operator) -> Step:
 def _batch_matmul(op: Operator) -> Step:
     # TFLite's "adjoint" is a transpose, and Arm NN's is not.
     transposes = {"transpose_x": bool(op.options.get("AdjX")), "transpose_y": bool(op.options.get("AdjY"))}
-    return _binary("BatchMatMul", op, **transposes, adjoint_x=False, adjoint_y=False)
+    hybrid = is_hybrid(operand(op, 0), operand(op, 1))
+    rounding = input_quantization(op.options.get("AsymmetricQuantizeInputs")) if hybrid else {}
+    return _binary("BatchMatMul", op, **transposes, adjoint_x=False, adjoint_y=False, **rounding)
+
+
+def stored_reading(quantization: Quantization) -> dict[str, Any]:
+    """The parameters of a `Cast` whose input is quantized."""
+    return {"input_scale": quantization.scales[0], "input_zero_point": quantization.zero_point}
 
 
 def _cast(op: Operator) -> Step:
     if stored := operand(op, 0).info.quantization:
         if stored.axis is not None:
             raise NoCounterpart
-        return single("Cast", op, input_scale=stored.scales[0], input_zero_point=stored.zero_point)
+        return single("Cast", op, **stored_reading(stored))
     return single("Cast", op)
+
+
+def _cumulative_sum(op: Operator) -> Step:
+    (axis,) = integers(op, 1)
+    flags = {"exclusive": bool(op.options.get("Exclusive")), "reverse": bool(op.options.get("Reverse"))}
+    return single("CumulativeSum", op, axis=positive_axis(axis, operand(op, 0)), **flags)
+
+
+def _fake_quantize(op: Operator) -> Step:
+    return single("FakeQuantize", op, min=op.options["Min"], max=op.options["Max"], bits=op.options["NumBits"])
 
 
 TRANSLATORS: dict[str, Translator] = {
@@ -86,6 +115,9 @@ TRANSLATORS: dict[str, Translator] = {
     "SQUARED_DIFFERENCE": partial(_binary, "ElementwiseBinary", operation="SqDiff"),
     "POW": partial(_binary, "ElementwiseBinary", operation="Power"),
     "FLOOR_DIV": partial(_binary, "ElementwiseBinary", operation="FloorDiv"),
+    "FLOOR_MOD": partial(_binary, "ElementwiseBinary", operation="FloorMod"),
+    "ATAN2": partial(_binary, "ElementwiseBinary", operation="Atan2"),
+    "ADD_N": partial(whole, "AddN"),
     "EQUAL": partial(_binary, "Comparison", operation="Equal"),
     "NOT_EQUAL": partial(_binary, "Comparison", operation="NotEqual"),
     "GREATER": partial(_binary, "Comparison", operation="Greater"),
@@ -104,6 +136,20 @@ TRANSLATORS: dict[str, Translator] = {
     "REDUCE_MAX": partial(_reduction, "Reduce", operation="Max"),
     "REDUCE_MIN": partial(_reduction, "Reduce", operation="Min"),
     "REDUCE_PROD": partial(_reduction, "Reduce", operation="Prod"),
+    "REDUCE_ANY": partial(_reduction, "Reduce", operation="Max"),
+    "REDUCE_ALL": partial(_reduction, "Reduce", operation="Min"),
+    "CUMSUM": _cumulative_sum,
+    "SEGMENT_SUM": partial(whole, "SegmentReduce", operation="Sum"),
+    **{
+        f"UNSORTED_SEGMENT_{name.upper()}": partial(whole, "SegmentReduce", operation=name)
+        for name in ("Sum", "Prod", "Max", "Min")
+    },
+    "RFFT2D": lambda op: single("Rfft2d", op, size=integers(op, 1)),
+    "COMPLEX_ABS": partial(single, "ComplexPart", operation="Abs"),
+    "REAL": partial(single, "ComplexPart", operation="Real"),
+    "IMAG": partial(single, "ComplexPart", operation="Imag"),
+    "ZEROS_LIKE": partial(single, "ElementwiseUnary", operation="Zero"),
+    "FAKE_QUANT": _fake_quantize,
     "ARG_MAX": partial(_arg_min_max, "Max"),
     "ARG_MIN": partial(_arg_min_max, "Min"),
     "CAST": _cast,

@@ -1,21 +1,31 @@
-"""Operators that move values. Their constant inputs that give shapes and positions become parameters."""
+"""Operators that move values.
+
+Their inputs that give shapes and positions become parameters. Where those depend on the values in a request, they stay
+inputs, of a layer whose type begins with `Dynamic`.
+"""
 
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
-from nndump.formats.tflite.decoding import Operand, Operator
+from nndump.formats.tflite.decoding import Operator
+from nndump.formats.tflite.operands import Operand
 from nndump.formats.tflite.steps import (
     NoCounterpart,
     Step,
     Translator,
+    hybrid_weights,
     integers,
+    is_fixed,
+    is_hybrid,
     operand,
     operands,
     pairs,
     positive_axis,
     real_number,
     single,
+    whole,
 )
 
 _MASKS = {
@@ -27,8 +37,25 @@ _MASKS = {
 }
 
 
+def new_shape(op: Operator) -> tuple[int, ...]:
+    """What a RESHAPE asks for, which may hold a -1. Old models give it in the options, with [0] for a scalar."""
+    if len(operands(op)) > 1 and operand(op, 1).rank == 1 and not operand(op, 1).info.scalar:
+        return integers(op, 1)
+    asked: tuple[int, ...] = op.options["NewShape"]
+    return () if asked == (0,) else asked
+
+
 def _reshape(op: Operator) -> Step:
-    return single("Reshape", op, shape=op.outputs[0].shape)
+    result = op.outputs[0]
+    if shape := result.layer_info.known_shape:
+        return single("Reshape", op, shape=shape)
+    if result.complex:
+        raise NoCounterpart
+    if op.name == "RESHAPE" and len(operands(op)) > 1:
+        return whole("DynamicReshape", op)
+    if result.info.shape is None or result.info.shape.count(None) > 1:
+        raise NoCounterpart
+    return single("Reshape", op, shape=tuple(-1 if size is None else size for size in result.info.shape))
 
 
 def _transpose(op: Operator) -> Step:
@@ -37,12 +64,18 @@ def _transpose(op: Operator) -> Step:
 
 def _pad(op: Operator) -> Step:
     value = real_number(op, 2) if len(operands(op)) > 2 else 0.0
-    return single("Pad", op, padding=pairs(op, 1), mode="Constant", value=value)
+    return _padding(op, "Constant", value)
 
 
 def _mirror_pad(op: Operator) -> Step:
     mode = "Symmetric" if op.options.get("Mode") else "Reflect"
-    return single("Pad", op, padding=pairs(op, 1), mode=mode, value=0.0)
+    return _padding(op, mode, 0.0)
+
+
+def _padding(op: Operator, mode: str, value: float) -> Step:
+    if not is_fixed(op, 1):
+        return Step("DynamicPad", operands(op)[:2], {"mode": mode, "value": value})
+    return single("Pad", op, padding=pairs(op, 1), mode=mode, value=value)
 
 
 def _join(kind: str, op: Operator) -> Step:
@@ -72,28 +105,66 @@ def _unpack(op: Operator) -> Step:
 
 
 def _slice(op: Operator) -> Step:
+    if not is_fixed(op, 1, 2) or not operand(op, 0).shape:
+        return whole("DynamicSlice", op)
     begin = integers(op, 1)
     asked = zip(begin, integers(op, 2), operand(op, 0).shape, strict=True)
     size = tuple(length - start if wanted == -1 else wanted for start, wanted, length in asked)
     return single("Slice", op, begin=begin, size=size)
 
 
+def _masks(op: Operator) -> dict[str, int]:
+    return {name: op.options.get(option, 0) for name, option in _MASKS.items()}
+
+
+def strided_params(op: Operator) -> dict[str, Any]:
+    begin, end = integers(op, 1), integers(op, 2)
+    if op.options.get("Offset"):  # The end counts from the beginning.
+        begin = tuple(start + size * (start < 0) for start, size in zip(begin, operand(op, 0).shape, strict=False))
+        end = tuple(start + length for start, length in zip(begin, end, strict=True))
+    return {"begin": begin, "end": end, "stride": integers(op, 3), **_masks(op)}
+
+
 def _strided_slice(op: Operator) -> Step:
-    if op.options.get("Offset"):
-        raise NoCounterpart
-    masks = {name: op.options.get(option, 0) for name, option in _MASKS.items()}
-    return single("StridedSlice", op, begin=integers(op, 1), end=integers(op, 2), stride=integers(op, 3), **masks)
+    if is_fixed(op, 1, 2, 3) or op.options.get("Offset"):
+        return single("StridedSlice", op, **strided_params(op))
+    return whole("DynamicStridedSlice", op, **_masks(op))
 
 
 def _gather(op: Operator) -> Step:
-    if op.options.get("BatchDims"):
-        raise NoCounterpart
-    return Step("Gather", operands(op), {"axis": positive_axis(op.options.get("Axis", 0), operand(op, 0))})
+    params = {"axis": positive_axis(op.options.get("Axis", 0), operand(op, 0))}
+    if shared := op.options.get("BatchDims"):
+        params["batch_dims"] = shared if shared > 0 else shared + operand(op, 1).rank
+    return whole("Gather", op, **params)
+
+
+def _embedding(op: Operator) -> Step:
+    table = operand(op, 1)
+    if table.value and is_hybrid(op.outputs[0], table):
+        value = hybrid_weights(table.value)
+        table = table if value is table.value else replace(table, info=value.info, value=value)
+    return Step("Gather", (table, operand(op, 0)), {"axis": 0})
+
+
+def _tile(op: Operator) -> Step:
+    return single("Tile", op, multiples=integers(op, 1)) if is_fixed(op, 1) else whole("DynamicTile", op)
+
+
+def _fill(op: Operator) -> Step:
+    if operand(op, 1).value is None:
+        return Step("BroadcastTo", (operand(op, 1), operand(op, 0)))
+    return single("Fill", op, value=real_number(op, 1))
+
+
+def _one_hot(op: Operator) -> Step:
+    (depth,) = integers(op, 1)
+    axis = positive_axis(op.options.get("Axis", 0), op.outputs[0])
+    return single("OneHot", op, depth=depth, axis=axis, on=real_number(op, 2), off=real_number(op, 3))
 
 
 def _resize(method: str, op: Operator) -> Step:
     _, height, width, _ = op.outputs[0].shape
-    if operand(op, 1).value is None and 1 in (height, width):
+    if not is_fixed(op, 1) and 1 in (height, width):
         raise NoCounterpart  # The size is computed, and 1 is what a file stores for a size that it does not know.
     corners, half = (bool(op.options.get(name)) for name in ("AlignCorners", "HalfPixelCenters"))
     geometry = {"size": (height, width), "align_corners": corners, "half_pixel": half}
@@ -124,17 +195,31 @@ TRANSLATORS: dict[str, Translator] = {
     "SLICE": _slice,
     "STRIDED_SLICE": _strided_slice,
     "GATHER": _gather,
-    "EMBEDDING_LOOKUP": lambda op: Step("Gather", (operand(op, 1), operand(op, 0)), {"axis": 0}),
-    "GATHER_ND": lambda op: Step("GatherNd", operands(op)),
-    "REVERSE_V2": lambda op: Step("ReverseV2", operands(op)),
+    "EMBEDDING_LOOKUP": _embedding,
+    "GATHER_ND": partial(whole, "GatherNd"),
+    "REVERSE_V2": partial(whole, "ReverseV2"),
     "RESIZE_BILINEAR": partial(_resize, "Bilinear"),
     "RESIZE_NEAREST_NEIGHBOR": partial(_resize, "NearestNeighbor"),
     "SPACE_TO_DEPTH": partial(_depth_move, "SpaceToDepth"),
     "DEPTH_TO_SPACE": partial(_depth_move, "DepthToSpace"),
     "SPACE_TO_BATCH_ND": partial(_batch_move, "SpaceToBatchNd", "padding"),
     "BATCH_TO_SPACE_ND": partial(_batch_move, "BatchToSpaceNd", "crops"),
-    "TILE": lambda op: single("Tile", op, multiples=integers(op, 1)),
-    "FILL": lambda op: single("Fill", op, value=real_number(op, 1)),
+    "TILE": _tile,
+    "FILL": _fill,
+    "BROADCAST_TO": partial(whole, "BroadcastTo"),
+    "BROADCAST_ARGS": partial(whole, "BroadcastShapes"),
+    "DENSIFY": partial(single, "Identity"),
+    "SELECT": lambda op: whole("Select", op, by_row=operand(op, 0).rank == 1),
+    "SELECT_V2": partial(whole, "Select", by_row=False),
+    "WHERE": partial(whole, "Where"),
+    "TOPK_V2": partial(whole, "TopK"),
+    "ONE_HOT": _one_hot,
+    "RANGE": partial(whole, "Range"),
+    "DYNAMIC_UPDATE_SLICE": partial(whole, "UpdateSlice"),
+    "SCATTER_ND": lambda op: Step("ScatterAdd", (operand(op, 1), operand(op, 0), operand(op, 2))),
+    "SPARSE_TO_DENSE": partial(whole, "SparseToDense"),
+    "NON_MAX_SUPPRESSION_V4": partial(whole, "NonMaxSuppression"),
+    "NON_MAX_SUPPRESSION_V5": partial(whole, "NonMaxSuppression"),
     "SHAPE": partial(single, "Shape"),
     "RANK": partial(single, "Rank"),
 }

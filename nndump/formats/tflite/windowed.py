@@ -7,8 +7,18 @@ from typing import Any
 import numpy as np
 
 from nndump.core import DataType, Quantization, Tensor
-from nndump.formats.tflite.decoding import Operand, Operator
-from nndump.formats.tflite.steps import NoCounterpart, Step, Translator, operand, single
+from nndump.formats.tflite.decoding import Operator
+from nndump.formats.tflite.operands import Operand
+from nndump.formats.tflite.steps import (
+    NoCounterpart,
+    Step,
+    Translator,
+    hybrid_weights,
+    input_quantization,
+    is_hybrid,
+    operand,
+    single,
+)
 
 _SAME = 0
 
@@ -39,10 +49,16 @@ def _scaled_bias(bias: Tensor, x: Operand, weights: Operand) -> Tensor:
     return Tensor(bias.data, replace(bias.info, quantization=quantization))
 
 
-def _weighted(kind: str, x: Operand, weights: Operand, rest: tuple[Operand | None, ...], **params: Any) -> Step:
+def _weighted(
+    kind: str, x: Operand, weights: Operand, rest: tuple[Operand | None, ...], asymmetric: bool, **params: Any
+) -> Step:
+    """`asymmetric` is how LiteRT rounds a float input if the weights are quantized."""
     bias = rest[0] if rest else None
     computed = tuple(each for each in (weights, bias) if each and each.value is None)
     held = {"weights": weights.value} if weights.value else {}
+    if is_hybrid(x, weights):
+        held = {name: hybrid_weights(tensor) for name, tensor in held.items()}
+        params |= input_quantization(asymmetric)
     if bias and bias.value:
         held["bias"] = _scaled_bias(bias.value, x, weights)
     elif bias and x.info.quantization:
@@ -56,7 +72,9 @@ def _convolution(kind: str, op: Operator) -> Step:
     _, height, width, _ = weights.shape
     padding = _padding(op, x, ((height - 1) * dilation[0] + 1, (width - 1) * dilation[1] + 1))
     params = {"padding": padding, "stride": _stride(op), "dilation": dilation, "layout": "NHWC"}
-    return _weighted(kind, x, weights, op.inputs[2:], **params)
+    scales = set(weights.info.quantization.scales) if weights.info.quantization else ()
+    plain = kind == "Convolution2d" and len(scales) == 1 and weights.shape[3] == x.shape[3]
+    return _weighted(kind, x, weights, op.inputs[2:], not plain, **params)
 
 
 def _transpose_convolution(op: Operator) -> Step:
@@ -65,7 +83,7 @@ def _transpose_convolution(op: Operator) -> Step:
     # The padding is that of the convolution which would take the result back to the input.
     padding = _padding(op, result, (height, width))
     params = {"padding": padding, "stride": _stride(op), "layout": "NHWC"}
-    return _weighted("TransposeConvolution2d", x, weights, op.inputs[3:], **params)
+    return _weighted("TransposeConvolution2d", x, weights, op.inputs[3:], True, **params)
 
 
 def _fully_connected(op: Operator) -> Step:
@@ -73,7 +91,8 @@ def _fully_connected(op: Operator) -> Step:
         raise NoCounterpart
     weights = operand(op, 1)
     params = {} if weights.value else {"transpose_weights": True}
-    return _weighted("FullyConnected", operand(op, 0), weights, op.inputs[2:], **params)
+    asymmetric = bool(op.options.get("AsymmetricQuantizeInputs"))
+    return _weighted("FullyConnected", operand(op, 0), weights, op.inputs[2:], asymmetric, **params)
 
 
 def _pooling(method: str, op: Operator) -> Step:

@@ -5,14 +5,38 @@ from collections.abc import Sequence
 import numpy as np
 
 from nndump.core import FloatArray, Layer
-from nndump.replay.layers import blocks, elementwise, linear, movement, normalization, pooling, resize
+from nndump.replay.layers import (
+    blocks,
+    detection,
+    elementwise,
+    indexing,
+    linear,
+    movement,
+    normalization,
+    pooling,
+    recurrent,
+    resize,
+    spectral,
+)
 from nndump.replay.layers.base import Kernel, UnsupportedLayer, expect, require
 
 __all__ = ["KERNELS", "UnsupportedLayer", "compute"]
 
 KERNELS: dict[str, Kernel] = {
     name: kernel
-    for family in (blocks, elementwise, linear, movement, normalization, pooling, resize)
+    for family in (
+        blocks,
+        detection,
+        elementwise,
+        indexing,
+        linear,
+        movement,
+        normalization,
+        pooling,
+        recurrent,
+        resize,
+        spectral,
+    )
     for name, kernel in family.KERNELS.items()
 }
 

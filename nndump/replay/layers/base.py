@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from nndump.core import FloatArray, Layer, NndumpError
+from nndump.core import Array, FloatArray, Layer, NndumpError
 
 Kernel = Callable[..., FloatArray | tuple[FloatArray, ...]]
 """Takes a layer and then each of its inputs, which it must not change."""
@@ -38,6 +38,11 @@ def weight(layer: Layer, name: str) -> FloatArray:
     if name not in layer.weights:
         raise UnsupportedLayer(f"the file does not hold its {name}")
     return layer.weights[name].real
+
+
+def integers(x: FloatArray) -> Array:
+    require(np.isfinite(x).all(), "an index or size is not a number")
+    return x.astype(np.int64)
 
 
 def declared_shape(layer: Layer) -> tuple[int, ...] | None:

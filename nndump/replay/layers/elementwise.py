@@ -32,19 +32,25 @@ _ACTIVATIONS: dict[str, Callable[[FloatArray, float, float], Any]] = {
 _UNARY: dict[str, Callable[[FloatArray], Array]] = {
     "Abs": np.abs,
     "Ceil": np.ceil,
+    "Cos": np.cos,
     "Exp": np.exp,
     "Log": np.log,
     "LogicalNot": np.logical_not,
     "Neg": np.negative,
+    "Round": np.rint,
     "Rsqrt": lambda x: 1 / np.sqrt(x),
+    "Sign": np.sign,
     "Sin": np.sin,
     "Sqrt": np.sqrt,
+    "Zero": np.zeros_like,
 }
 Binary = Callable[[FloatArray, FloatArray], Array]
 _ARITHMETIC: dict[str, Binary] = {
     "SqDiff": lambda x, y: np.square(x - y),
     "Power": np.power,
     "FloorDiv": lambda x, y: np.floor(x / y),
+    "FloorMod": np.mod,
+    "Atan2": np.arctan2,
 }
 _COMPARISONS: dict[str, Binary] = {
     "Equal": np.equal,
@@ -78,6 +84,20 @@ def _broadcasting(operation: Binary | dict[str, Binary]) -> Kernel:
     return kernel
 
 
+def division(layer: Layer, x: FloatArray, y: FloatArray) -> FloatArray:
+    """An integer quotient is truncated when it is stored, unless it is floored here."""
+    expect(layer, np.broadcast_shapes(x.shape, y.shape))
+    return np.floor(x / y) if layer.params.get("rounding") == "Floor" else x / y
+
+
+def fake_quantize(layer: Layer, x: FloatArray) -> FloatArray:
+    """Rounds to a grid of `bits` between `min` and `max`, which is shifted to have 0 on it."""
+    steps = 2 ** min(layer.params["bits"], 32) - 1
+    scale = (layer.params["max"] - layer.params["min"]) / steps
+    zero_point = min(max(math.floor(0.5 - layer.params["min"] / scale), 0), steps)
+    return np.asarray((np.floor(x / scale + zero_point + 0.5).clip(0, steps) - zero_point) * scale)
+
+
 def cast(layer: Layer, x: FloatArray) -> FloatArray:
     """Reads and sets stored values, whatever they stand for."""
     info = layer.outputs[0]
@@ -103,13 +123,15 @@ KERNELS: dict[str, Kernel] = {
     "Addition": _broadcasting(np.add),
     "Subtraction": _broadcasting(np.subtract),
     "Multiplication": _broadcasting(np.multiply),
-    "Division": _broadcasting(np.divide),
+    "Division": division,
     "Maximum": _broadcasting(np.maximum),
     "Minimum": _broadcasting(np.minimum),
     "Prelu": _broadcasting(lambda x, alpha: np.where(x < 0, alpha * x, x)),
     "ElementwiseBinary": _broadcasting(_ARITHMETIC),
     "Comparison": _broadcasting(_COMPARISONS),
     "LogicalBinary": _broadcasting(_LOGICAL),
+    "AddN": lambda layer, *terms: np.add.reduce(terms),
+    "FakeQuantize": fake_quantize,
     "Cast": cast,
     **dict.fromkeys(("Quantize", "Dequantize", *PLUMBING), unchanged),
 }

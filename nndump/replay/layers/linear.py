@@ -19,6 +19,7 @@ from nndump.replay.layers.base import (
     require,
     weight,
 )
+from nndump.replay.layers.hybrid import as_multiplied
 
 # Patches are gathered this many values at a time, which bounds memory and stays near the cache.
 _BAND = 2**19
@@ -49,6 +50,11 @@ def _biased(sums: FloatArray, bias: FloatArray | None) -> FloatArray:
 
 def _misfit(weights: FloatArray, x: FloatArray) -> UnsupportedLayer:
     return UnsupportedLayer(f"weights of shape {list(weights.shape)} do not fit an input of shape {list(x.shape)}")
+
+
+def _samples(layer: Layer, x: FloatArray) -> FloatArray:
+    """A convolution's input, as NHWC."""
+    return as_multiplied(layer, image(layer, x), math.prod(x.shape[1:]))
 
 
 def _patches(layer: Layer, x: FloatArray, kernel: tuple[int, ...], channels_out: int) -> FloatArray:
@@ -83,7 +89,7 @@ def _correlate(patches: FloatArray, weights: FloatArray) -> FloatArray:
 
 
 def convolution(layer: Layer, x: FloatArray, *computed: FloatArray) -> FloatArray:
-    x = image(layer, x)
+    x = _samples(layer, x)
     weights, bias = weights_and_bias(layer, computed)
     if weights.ndim != 4 or not weights.size or not x.size:
         raise _misfit(weights, x)
@@ -110,7 +116,7 @@ def _correlate_channels(patches: FloatArray, weights: FloatArray) -> FloatArray:
 
 
 def depthwise_convolution(layer: Layer, x: FloatArray, *computed: FloatArray) -> FloatArray:
-    x = image(layer, x)
+    x = _samples(layer, x)
     weights, bias = weights_and_bias(layer, computed)
     if weights.ndim != 4 or len(weights) != 1 or weights.shape[3] % x.shape[3]:
         raise _misfit(weights, x)
@@ -123,7 +129,7 @@ def depthwise_convolution(layer: Layer, x: FloatArray, *computed: FloatArray) ->
 
 
 def transpose_convolution(layer: Layer, x: FloatArray, *computed: FloatArray) -> FloatArray:
-    x = image(layer, x)
+    x = _samples(layer, x)
     weights, bias = weights_and_bias(layer, computed)
     if weights.ndim != 4 or weights.shape[3] != x.shape[3]:
         raise _misfit(weights, x)
@@ -158,6 +164,7 @@ def fully_connected(layer: Layer, x: FloatArray, *computed: FloatArray) -> Float
     keeps_rank = declared is not None and len(declared) != 2  # TFLite's keep_num_dims.
     shape = (*x.shape[:-1], len(weights)) if keeps_rank else (x.size // weights.shape[1], len(weights))
     expect(layer, shape)
+    x = as_multiplied(layer, x, weights.shape[1])
     return _biased(x.reshape(-1, weights.shape[1]) @ weights.T, bias).reshape(shape)
 
 
@@ -181,7 +188,7 @@ def batch_matmul(layer: Layer, x: FloatArray, y: FloatArray) -> FloatArray:
     x, y = matmul_operand(layer, x, "x"), matmul_operand(layer, y, "y")
     require(x.shape[-1] == y.shape[-2], "its matrices have different inner sizes")
     expect(layer, (*np.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1]))
-    return x @ y
+    return as_multiplied(layer, x, x.shape[-1]) @ y
 
 
 KERNELS: dict[str, Kernel] = {

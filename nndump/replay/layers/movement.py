@@ -1,16 +1,12 @@
 """Layers that copy, select or rearrange values."""
 
-from types import EllipsisType
+from dataclasses import replace
 
 import numpy as np
 
-from nndump.core import Array, FloatArray, Layer
-from nndump.replay.layers.base import Kernel, affordable, choose, expect, padded, require, weight
-
-
-def _integers(x: FloatArray) -> Array:
-    require(np.isfinite(x).all(), "an index or size is not a number")
-    return x.astype(np.int64)
+from nndump.core import FloatArray, Layer
+from nndump.core.graph import strided_index
+from nndump.replay.layers.base import Kernel, affordable, choose, expect, integers, padded, require, weight
 
 
 def _declared_rank(layer: Layer) -> int | None:
@@ -54,35 +50,7 @@ def splitter(layer: Layer, x: FloatArray) -> tuple[FloatArray, ...]:
 
 
 def strided_slice(layer: Layer, x: FloatArray) -> FloatArray:
-    def masked(name: str, position: int) -> bool:
-        return bool(layer.params.get(f"{name}_mask", 0) >> position & 1)
-
-    index: list[slice | int | EllipsisType | None] = []
-    ranges = zip(layer.params["begin"], layer.params["end"], layer.params["stride"], strict=True)
-    for position, (begin, end, stride) in enumerate(ranges):
-        start = None if masked("begin", position) else begin
-        if masked("ellipsis", position):
-            index.append(...)
-        elif masked("new_axis", position):
-            index.append(None)
-        elif masked("shrink_axis", position):
-            index.append(start or 0)
-        else:
-            index.append(slice(start, None if masked("end", position) else end, stride))
-    return np.asarray(x[tuple(index)])
-
-
-def gather(layer: Layer, x: FloatArray, indices: FloatArray) -> FloatArray:
-    axis = layer.params["axis"]
-    if indices.shape == (1,) and _declared_rank(layer) == x.ndim - 1:  # The index is a scalar.
-        indices = indices.reshape(())
-    affordable((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
-    return x.take(_integers(indices), axis)
-
-
-def gather_nd(layer: Layer, x: FloatArray, indices: FloatArray) -> FloatArray:
-    affordable((*indices.shape[:-1], *x.shape[indices.shape[-1] :]))
-    return np.asarray(x[tuple(np.moveaxis(_integers(indices), -1, 0))])
+    return np.asarray(x[strided_index(layer.params)])
 
 
 def tile(layer: Layer, x: FloatArray) -> FloatArray:
@@ -91,21 +59,43 @@ def tile(layer: Layer, x: FloatArray) -> FloatArray:
     return np.tile(x, multiples)
 
 
-def fill(layer: Layer, sizes: FloatArray) -> FloatArray:
-    shape = tuple(_integers(sizes).ravel().tolist())
-    expect(layer, shape or (1,))
-    return np.full(shape, layer.params["value"], np.float64)
-
-
 def channel_shuffle(layer: Layer, x: FloatArray) -> FloatArray:
     axis = layer.params["axis"]
     grouped = x.reshape(*x.shape[:axis], layer.params["groups"], -1, *x.shape[axis + 1 :])
     return grouped.swapaxes(axis, axis + 1).reshape(x.shape)
 
 
+def _dynamic(kernel: Kernel, *names: str) -> Kernel:
+    """`kernel` for a layer whose inputs after the first give these parameters."""
+
+    def dynamic(layer: Layer, x: FloatArray, *given: FloatArray) -> FloatArray | tuple[FloatArray, ...]:
+        params = {name: integers(values).tolist() for name, values in zip(names, given, strict=True)}
+        return kernel(replace(layer, params={**layer.params, **params}), x)
+
+    return dynamic
+
+
+def _slice_to_end(layer: Layer, x: FloatArray) -> FloatArray:
+    """A size of -1 takes all that is left."""
+    begin = layer.params["begin"]
+    asked = zip(begin, layer.params["size"], x.shape, strict=True)
+    return _box(x, begin, tuple(length - start if size == -1 else size for start, size, length in asked))
+
+
+def reshape(layer: Layer, x: FloatArray) -> FloatArray:
+    return x.reshape(layer.params["shape"])
+
+
+def variable(layer: Layer, computed: FloatArray | None = None) -> FloatArray:
+    """What it holds as the request begins. The first value may be computed."""
+    return weight(layer, "value") if computed is None else computed
+
+
 KERNELS: dict[str, Kernel] = {
     "Constant": lambda layer: weight(layer, "value"),
-    "Reshape": lambda layer, x: x.reshape(layer.params["shape"]),
+    "Variable": variable,
+    **dict.fromkeys(("Assign", "Identity"), lambda layer, *values: values),
+    "Reshape": reshape,
     "Permute": lambda layer, x: x.transpose(layer.params["axes"]),
     "Transpose": lambda layer, x: x.transpose(layer.params["axes"]),
     "Pad": pad,
@@ -114,11 +104,13 @@ KERNELS: dict[str, Kernel] = {
     "Splitter": splitter,
     "Slice": lambda layer, x: _box(x, layer.params["begin"], layer.params["size"]),
     "StridedSlice": strided_slice,
-    "Gather": gather,
-    "GatherNd": gather_nd,
-    "ReverseV2": lambda layer, x, axes: np.flip(x, tuple(_integers(axes).ravel())),
+    "ReverseV2": lambda layer, x, axes: np.flip(x, tuple(integers(axes).ravel())),
     "Tile": tile,
-    "Fill": fill,
+    "DynamicReshape": _dynamic(reshape, "shape"),
+    "DynamicPad": _dynamic(pad, "padding"),
+    "DynamicSlice": _dynamic(_slice_to_end, "begin", "size"),
+    "DynamicStridedSlice": _dynamic(strided_slice, "begin", "end", "stride"),
+    "DynamicTile": _dynamic(tile, "multiples"),
     "ChannelShuffle": channel_shuffle,
     "Shape": lambda layer, x: np.array(x.shape),
     "Rank": lambda layer, x: np.array(x.ndim),

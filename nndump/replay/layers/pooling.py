@@ -105,4 +105,18 @@ def arg_min_max(layer: Layer, x: FloatArray) -> FloatArray:
     return np.asarray(search(axis=layer.params["axis"]), np.float64)
 
 
-KERNELS: dict[str, Kernel] = {"Pooling2d": pooling, "Mean": mean, "Reduce": reduce, "ArgMinMax": arg_min_max}
+def cumulative_sum(layer: Layer, x: FloatArray) -> FloatArray:
+    order = -1 if layer.params["reverse"] else 1
+    sums = x.swapaxes(0, layer.params["axis"])[::order].cumsum(axis=0)
+    if layer.params["exclusive"]:
+        sums = np.concatenate([np.zeros_like(sums[:1]), sums[:-1]])
+    return sums[::order].swapaxes(0, layer.params["axis"])
+
+
+KERNELS: dict[str, Kernel] = {
+    "Pooling2d": pooling,
+    "Mean": mean,
+    "Reduce": reduce,
+    "ArgMinMax": arg_min_max,
+    "CumulativeSum": cumulative_sum,
+}
