@@ -7,7 +7,8 @@ from pathlib import Path
 from nndump.analysis.diagnosis.effort import Effort
 from nndump.analysis.diagnosis.single import Source, check_network
 from nndump.analysis.results import Comparison
-from nndump.capture.scan import scan
+from nndump.capture.archive import on_disk
+from nndump.capture.scan import is_capture, scan
 from nndump.core import Array, NndumpError, Port, Progress, Tensor, no_progress
 from nndump.core.wording import count
 from nndump.devices import litert
@@ -27,9 +28,9 @@ def check(
     `model` is the .tflite that the application ran, `layers` holds layer values that are kept elsewhere, and `budget`
     is the most mistakes to try in a search.
     """
-    path, model_path = Path(directory), Path(model) if model else None
-    if path.is_file():
-        raise NndumpError(f"{path}: is a file; check takes a dump directory.")
+    path, model_path = Path(directory), on_disk(Path(model)) if model else None
+    if path.is_file() and not is_capture(path):
+        raise NndumpError(f"{path}: is a file; check takes a dump directory, a folder of tensors or an archive.")
     capture = scan(path, Path(layers) if layers else None, model_path)
     source = _source(model_path) if model_path else None
     notes = [problem.message for problem in capture.problems]

@@ -9,7 +9,8 @@ from nndump.api.export_names import named_tensors, safe_name
 from nndump.api.rerunning import prepare_rerun
 from nndump.api.tensor_exporter import Exporter
 from nndump.api.tensor_sets import TensorSet
-from nndump.capture.scan import scan
+from nndump.capture.archive import on_disk
+from nndump.capture.scan import scan, scan_file
 from nndump.core import Capture, NndumpError, Progress, StoredTensor, Tensor, TensorInfo, no_progress
 from nndump.core.wording import count
 from nndump.formats.tensor_files import is_tensor_file
@@ -40,7 +41,11 @@ def convert(
     name = (to or DEFAULT_FORMAT) if named_as_folder else to
     sources = [Path(each) for each in (source, model, layers) if each]
     exporter = Exporter(find_converter(Tensor, target, name), sources, dequantize, force, progress, info)
-    capture = scan(Path(source), Path(layers) if layers else None, Path(model) if model else None, info)
+    path, model_path = Path(source), Path(model) if model else None
+    if path.suffix.lower() == ".npz":  # Its arrays keep their names, whatever a model makes of them.
+        capture = scan_file(path, model_path, info)
+    else:
+        capture = scan(path, Path(layers) if layers else None, model_path, info)
     tensors = named_tensors(capture)
     _note_problems(capture, tensors, exporter)
 
@@ -51,7 +56,7 @@ def convert(
     if issubclass(TensorSet, exporter.converter.accepts):
         own_name = safe_name(capture.path.resolve().stem) + suffixes[0]
         exporter.write_together(target / own_name if named_as_folder or not target.suffix else target, tensors)
-    elif len(tensors) == 1 and (named_as_file or not (named_as_folder or capture.path.is_dir())):
+    elif len(tensors) == 1 and (named_as_file or not (named_as_folder or on_disk(path).is_dir())):
         exporter.write_each({target: next(iter(tensors.values()))})
     elif named_as_file:
         raise NndumpError(f"{source}: holds {count(len(tensors), 'tensor')}; name a folder or an .npz file for them.")

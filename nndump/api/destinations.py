@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from os import PathLike
 from pathlib import Path
 
+from nndump.capture.archive import archive_of
+from nndump.capture.folder import folder_files
 from nndump.capture.listing import find_listing
 from nndump.core import NndumpError
 
@@ -26,9 +28,9 @@ def _identity(path: Path) -> tuple[int, int]:
 
 def _files_of(source: Path) -> Iterator[Path]:
     if not source.is_dir():
-        yield source
+        yield archive_of(source) or source
         return
-    listing = find_listing(source)
+    listing = find_listing(source, has_model=True)
     yield from (file.path for file in listing.dumps)
     yield from (file.path for file in listing.network_files)
-    yield from (*listing.tensors, *listing.logs, *listing.layer_files)
+    yield from (*folder_files(listing), *listing.models, *listing.logs, *listing.layer_files)

@@ -12,7 +12,8 @@ from nndump.analysis.comparing.captures import compare_captures
 from nndump.analysis.results import Comparison, NetworkResult
 from nndump.analysis.tensors.borrowing import borrow
 from nndump.analysis.tensors.tolerance import Tolerance
-from nndump.capture.scan import scan
+from nndump.capture.archive import on_disk
+from nndump.capture.scan import is_capture, scan
 from nndump.core import Capture, NndumpError, Progress, Request, StoredTensor, Tensor, TensorInfo, no_progress
 from nndump.formats.models import read_graph
 
@@ -45,7 +46,7 @@ def diff(
     captures = _open(reference, reference_layers, model, info), _open(candidate, layers, model, info)
     comparison = compare_captures(*captures, limits, progress)
     decides = (tolerance, atol, rtol) != (None, None, None)
-    results = [_with_model(result, Path(model)) if model else result for result in comparison.networks]
+    results = [_with_model(result, on_disk(Path(model))) if model else result for result in comparison.networks]
     networks = tuple(_diagnosed(result, decides, budget, progress) for result in results)
     paths = [Path(side) if isinstance(side, str | PathLike) else None for side in (reference, candidate)]
     return replace(comparison, reference=paths[0], candidate=paths[1], networks=networks)
@@ -80,7 +81,7 @@ def _open(
     side: Side, layers: str | PathLike[str] | None, model: str | PathLike[str] | None, info: TensorInfo | None
 ) -> Capture:
     is_path = isinstance(side, str | PathLike)
-    if layers and not (isinstance(side, str | PathLike) and Path(side).is_dir()):
+    if layers and not (isinstance(side, str | PathLike) and is_capture(Path(side))):
         raise NndumpError(
             f"{layers}: layer values belong to a dump directory, and {side if is_path else 'an array'} is none."
         )

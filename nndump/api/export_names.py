@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from nndump.capture.archive import on_disk
 from nndump.capture.names import dump_name, parse_name
 from nndump.core import Capture, Network, Request, StoredTensor
 from nndump.formats.masks import MASK_KEY
@@ -61,7 +62,7 @@ def _own_name(stored: StoredTensor, capture: Capture) -> str | None:
     """A file that the user named keeps that name, with its sub-folder before it."""
     if not stored.whole_file or not stored.path or parse_name(stored.path):
         return None
-    return stored.path.relative_to(capture.path).with_suffix("").as_posix()
+    return stored.path.relative_to(on_disk(capture.path)).with_suffix("").as_posix()
 
 
 def _layer_name(stored: StoredTensor, kind: str = "") -> str:

@@ -11,6 +11,7 @@ from nndump.api.checking import check
 from nndump.api.destinations import refuse_inputs
 from nndump.api.diffing import diff
 from nndump.api.profiling import profile_network
+from nndump.capture.archive import on_disk
 from nndump.capture.scan import scan
 from nndump.core import Graph, Network, NndumpError, Progress, no_progress
 from nndump.core.wording import ranges
@@ -83,10 +84,10 @@ def graph(
 
 
 def _load(path: Path, wanted: int | None) -> tuple[Graph, Network | None]:
-    if not path.is_dir():
+    if not on_disk(path).is_dir():
         if wanted is not None:
             raise NndumpError(f"{path}: is not a directory, so --network has nothing to choose from.")
-        return read_graph(path), None
+        return read_graph(on_disk(path)), None
     capture = scan(path)
     networks = [network for network in capture.networks if wanted in (None, network.id)]
     drawable = [(network.graph, network) for network in networks if network.graph]

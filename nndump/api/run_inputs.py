@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
+from nndump.capture.archive import on_disk
 from nndump.capture.directory import dump_info
 from nndump.capture.names import DumpFile, parse_name
 from nndump.capture.scan import scan
@@ -45,7 +46,7 @@ def gather(
     """Each request's inputs, by its number. Dumps keep their numbers, so that `diff` pairs the same requests."""
     if not wanted:
         raise NndumpError(f"{model}: has no inputs, so there is nothing to run it on.")
-    if directories := [path for path in paths_in(sources) if path.is_dir()]:
+    if directories := [path for path in paths_in(sources) if on_disk(path).is_dir()]:
         if len(sources) > 1:
             raise NndumpError(f"{directories[0]}: is a directory, which gives every input; name it alone.")
         given = list(_from_directory(directories[0], wanted, model, notes))
@@ -78,7 +79,7 @@ def _unstacked(group: list[Given], wanted: Sequence[TensorInfo]) -> list[list[Gi
 def _from_source(source: Source, position: int, wanted: TensorInfo) -> list[Given]:
     if not isinstance(source, str | PathLike):
         return [Given(f"inputs[{position}]", as_tensor(source))]
-    path = Path(source)
+    path = on_disk(Path(source))
     kind = tensor_format(path)
     if kind == "raw":
         _check_raw_length(path, wanted)
@@ -108,7 +109,7 @@ def _fits(network: Network, wanted: Sequence[TensorInfo]) -> bool:
 
 
 def _from_directory(path: Path, wanted: Sequence[TensorInfo], model: Path, notes: list[str]) -> Iterator[Given]:
-    networks = [network for network in scan(path).networks if _fits(network, wanted)]
+    networks = [network for network in scan(path, model=model).networks if _fits(network, wanted)]
     own = [network for network in networks if network.model_path and network.model_path.samefile(model)]
     if not networks:
         inputs = "; ".join(map(str, wanted))

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nndump.analysis.statistics import Statistics, describe
+from nndump.capture.archive import on_disk
 from nndump.capture.listing import list_directory
-from nndump.capture.scan import scan
+from nndump.capture.scan import scan, scan_file
 from nndump.core import NndumpError, StoredTensor, Tensor, TensorInfo
 from nndump.core.wording import count, some
 from nndump.formats.files import atomic_write
@@ -24,23 +25,24 @@ class Contents:
 
 
 def read_contents(path: Path, model: Path | None, info: TensorInfo | None) -> Contents:
+    path = path if path.exists() else on_disk(path)
     if path.is_dir() and not list_directory(path).layer_files:
         raise NndumpError(f"{path}: is a directory; list it with `nndump ls`, or name a file in it.")
     kind = "debug" if path.is_dir() else tensor_format(path)
     untyped = kind == "raw" and not (model or info)
     summaries = None
-    if path.is_file() and (kind in ("debug", "executenetwork") or untyped):
+    if path.is_file() and (kind in ("debug", "executenetwork", "text") or untyped):
         summaries = read_summaries(path) or None
     if untyped and path.suffix.lower() == ".json":
         raise NndumpError(f"{path}: is no tensor or model; if it is a profile, read it with `nndump profile`.")
     try:
-        capture = scan(path, model=model, info=info)
+        capture = scan(path, model=model, info=info) if path.is_dir() else scan_file(path, model, info)
     except NndumpError:
         if not summaries:
             raise
         return Contents(summaries=summaries)
     tensors = _typed_by_network(path, capture.loose) if kind == "debug" else capture.loose
-    if kind == "executenetwork" and summaries:
+    if kind in ("executenetwork", "text") and summaries:
         tensors = ()
     return Contents(tensors, summaries, tuple(problem.message for problem in capture.problems))
 

@@ -1,6 +1,5 @@
 """A folder of tensor files, such as `input0.npy` and `output0.bin`, as the requests of a model."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -79,8 +78,7 @@ def _by_request(
 
 
 def _request_folders(listing: Listing) -> list[Listing]:
-    folders = (folder for folder in listing.folders if folder.name.lower() not in REQUEST_PARTS)
-    below = (list_directory(folder) for folder in folders if os.access(folder, os.R_OK | os.X_OK))
+    below = (folder for folder in listing.below() if folder.path.name.lower() not in REQUEST_PARTS)
     return [folder for folder in below if not folder.from_driver and any(True for _ in _tensor_files(folder))]
 
 
@@ -98,6 +96,11 @@ def _numbered(folders: Sequence[Listing]) -> dict[int, Listing]:
     numbers = [folder_number(folder.path) or 0 for folder in folders]
     shift = 1 if 0 in numbers else 0
     return dict(sorted((number + shift, folder) for number, folder in zip(numbers, folders, strict=True)))
+
+
+def folder_files(listing: Listing) -> list[Path]:
+    """All the tensor files that the folder's capture may be read from."""
+    return [path for folder in (listing, *_request_folders(listing)) for path in _tensor_files(folder)]
 
 
 def _tensor_files(listing: Listing) -> Iterator[Path]:

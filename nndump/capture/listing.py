@@ -1,4 +1,4 @@
-"""Sorts the files of a directory by what their names say. No file is opened."""
+"""Sorts the files of a directory by what their names say. Only a text file is opened, to see if it holds numbers."""
 
 import os
 import re
@@ -9,13 +9,14 @@ from pathlib import Path
 from nndump.capture.names import DumpFile, Kind, NetworkFile, natural_order, parse_name
 from nndump.core import NndumpError
 from nndump.core.wording import some
+from nndump.formats import number_text
 
 REQUEST_PARTS = ("input", "inputs", "output", "outputs", "layers", "tensors")
 """Sub-folders that hold a part of one request."""
 
 _LAYER_FOLDER = "armnnintermediatelayeroutputs"
 _TENSOR_SUFFIXES = (".npy", ".npz", ".raw", ".bin", ".dump")
-_TENSOR_TEXT = re.compile(r"(in|out)put[_ -]?[0-9]+\.txt", re.IGNORECASE)
+_TENSOR_NAME = re.compile(r"(in|out)put[_ -]?([0-9]+\.txt|[0-9]*(\.(csv|tsv|dat|json))?)", re.IGNORECASE)
 _RERUN_DOT = re.compile(r"([0-9]+)_network\.dot", re.IGNORECASE)
 _HOUSEKEEPING = ("thumbs.db", "desktop.ini", "__macosx")
 
@@ -40,6 +41,9 @@ class Listing:
         """Those under names of the user's own."""
         return [path for path in self.others if path.suffix.lower() in (".tflite", ".armnn")]
 
+    def below(self) -> list["Listing"]:
+        return [list_directory(folder) for folder in self.folders if os.access(folder, os.R_OK | os.X_OK)]
+
     def of_kind(self, kind: Kind) -> list[NetworkFile]:
         return [file for file in self.network_files if file.kind is kind]
 
@@ -49,15 +53,18 @@ def is_layer_file(path: Path) -> bool:
     return path.name.lower().endswith(".numpy")
 
 
+def is_housekeeping(name: str) -> bool:
+    return (name.startswith(".") and name.lower() != ".numpy") or name.lower() in _HOUSEKEEPING
+
+
 def list_directory(path: Path, wanted: Callable[[str], object] = bool) -> Listing:
     listing = Listing(path)
     with os.scandir(path) as entries:
         found = [(Path(entry.path), entry.is_dir(), _is_file(entry)) for entry in entries if wanted(entry.name)]
     for file, is_folder, is_file in sorted(found, key=lambda entry: (natural_order(entry[0]), entry[0].name)):
-        name = file.name.lower()
-        if (name.startswith(".") and name != ".numpy") or name in _HOUSEKEEPING:
+        if is_housekeeping(file.name):
             continue
-        if is_folder and name == _LAYER_FOLDER:
+        if is_folder and file.name.lower() == _LAYER_FOLDER:
             listing.layer_files += list_directory(file).layer_files
         elif is_folder:
             listing.folders.append(file)
@@ -94,10 +101,16 @@ def _add_file(listing: Listing, path: Path) -> None:
         listing.layer_files.append(path)
     elif path.suffix.lower() == ".log":
         listing.logs.append(path)
-    elif path.suffix.lower() in _TENSOR_SUFFIXES or _TENSOR_TEXT.fullmatch(path.name):
+    elif path.suffix.lower() in _TENSOR_SUFFIXES or _TENSOR_NAME.fullmatch(path.name) or _holds_numbers(path):
         listing.tensors.append(path)
     else:
         listing.others.append(path)
+
+
+def _holds_numbers(path: Path) -> bool:
+    if path.suffix.lower() not in number_text.SUFFIXES or not os.access(path, os.R_OK):
+        return False
+    return number_text.is_number_text(path)
 
 
 def folder_number(path: Path) -> int | None:
@@ -118,7 +131,7 @@ def find_listing(path: Path, *, has_model: bool = False) -> Listing:
     top = list_directory(path)
     if top.from_driver or top.tensors:
         return top
-    below = [list_directory(folder) for folder in top.folders if os.access(folder, os.R_OK | os.X_OK)]
+    below = top.below()
     choices = [listing for listing in below if listing.from_driver]
     if not choices and not top.logs and not top.layer_files:
         choices = [listing for listing in below if listing.tensors or listing.layer_files]

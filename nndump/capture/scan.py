@@ -1,9 +1,10 @@
-"""Opens a dump directory, a folder of tensors or one file as a Capture."""
+"""Opens a dump directory, a folder of tensors, an archive of either, or one file as a Capture."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from nndump.capture.archive import archive_of, on_disk, scan_archive
 from nndump.capture.directory import dump_in_context, read_networks
 from nndump.capture.folder import loose_tensors, read_folder
 from nndump.capture.layer_logs import index_logs
@@ -20,6 +21,8 @@ from nndump.formats.models import read_graph
 from nndump.formats.profiles.ethosu_tensors import is_feature_map_file
 from nndump.formats.tensor_files import stored_tensors, tensor_format
 
+_LATER_RUN_S = 30  # Files that were copied together are closer in time than this.
+
 
 def scan(path: Path, layers: Path | None = None, model: Path | None = None, info: TensorInfo | None = None) -> Capture:
     """What `path` holds. Values are read only to tell which request a log's layer values belong to.
@@ -27,12 +30,16 @@ def scan(path: Path, layers: Path | None = None, model: Path | None = None, info
     `layers` names layer values to use in place of the directory's own. `model` is what a folder of tensor files
     ran, and types raw files. `info` types whatever no model does.
     """
-    for given in (path, layers, model):
-        if given and not given.exists():
-            raise NndumpError(f"{given}: no such file or directory.")
-    if not path.is_dir():
-        return _scan_file(path, model, info)
-    listing = find_listing(path, has_model=bool(model))
+    if archive_of(path):
+        return scan_archive(path, lambda unpacked: scan(unpacked, layers, model, info))
+    layers, model = layers and on_disk(layers), model and on_disk(model)
+    _require(path, layers, model)
+    if path.is_dir():
+        listing = find_listing(path, has_model=bool(model))
+    elif model and tensor_format(path) == "npz":
+        listing = Listing(path, tensors=[path])
+    else:
+        return scan_file(path, model, info)
     if listing.from_driver:
         capture = _with_tensor_files(read_networks(listing, info), listing, model, info)
     else:
@@ -41,7 +48,21 @@ def scan(path: Path, layers: Path | None = None, model: Path | None = None, info
     return replace(capture, problems=capture.problems + tuple(_remarks(capture, listing)))
 
 
-def _scan_file(path: Path, model: Path | None, info: TensorInfo | None) -> Capture:
+def is_capture(path: Path) -> bool:
+    """Whether `path` can hold requests: a directory, an archive of one, or an .npz."""
+    path = on_disk(path)
+    return path.is_dir() or (path.is_file() and tensor_format(path) == "npz")
+
+
+def _require(*paths: Path | None) -> None:
+    for path in filter(None, paths):
+        if not path.exists():
+            raise NndumpError(f"{path}: no such file or directory.")
+
+
+def scan_file(path: Path, model: Path | None, info: TensorInfo | None) -> Capture:
+    """One file's tensors, as tensors of no request."""
+    _require(path, model)
     kind = tensor_format(path)
     if kind == "debug":
         capture = _with_layer_values(Capture(path), Listing(path.parent, logs=[path]), None, info)
@@ -124,8 +145,27 @@ def _other_dots(files: Sequence[Path]) -> list[Graph]:
     return dots
 
 
+def _nested_captures(listing: Listing) -> Iterator[Problem]:
+    """`adb pull` into a directory that exists puts the new files one level down, and leaves the old ones above."""
+    own = [file.path for file in listing.dumps] or listing.tensors
+    for below in listing.below() if own else ():
+        inner = [file.path for file in below.dumps if not file.rerun]
+        # The outer directory may have been renamed since, so the same name is not the only sign.
+        pulled = below.path.name in (listing.path.resolve().name, "dumps") and bool(inner or below.tensors)
+        if pulled or (inner and _written(inner) > _written(own) + _LATER_RUN_S):
+            cause = f"holds another capture in {below.path.name}/, as a second `adb pull` leaves it"
+            way_out = f"Name {below.path} for the new one, or move that away to judge the old one."
+            yield Problem(f"{listing.path}: {cause}, so the files outside that are probably old. {way_out}", below.path)
+        elif inner:
+            yield Problem(f"{below.path}: is another capture, and was not used.", below.path, blocking=False)
+
+
+def _written(paths: Sequence[Path]) -> float:
+    return max(path.lstat().st_mtime for path in paths)
+
+
 def _remarks(capture: Capture, listing: Listing) -> list[Problem]:
-    remarks = []
+    remarks = list(_nested_captures(listing))
     if stray := [path.name for path in listing.others]:
         message = f"{listing.path}: ignoring {count(len(stray), 'other file')}: {some(stray)}."
         remarks.append(Problem(message, listing.path, blocking=False))

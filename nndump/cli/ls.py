@@ -10,7 +10,7 @@ from nndump.cli.output import emit, json_option
 @click.command("ls")
 @click.argument("directory", metavar="DIR", type=click.Path(path_type=Path))
 @click.option("--layers", type=click.Path(path_type=Path), help="A Debug log or -F folder that is not in DIR.")
-@click.option("--model", type=click.Path(path_type=Path), help="A .tflite or .armnn that types raw files.")
+@click.option("--model", type=click.Path(path_type=Path), help="The .tflite or .armnn that a folder of tensors ran.")
 @json_option
 def command(directory: Path, layers: Path | None, model: Path | None, as_json: bool) -> None:
     """List a dump directory's networks, requests and problems.
@@ -21,5 +21,5 @@ def command(directory: Path, layers: Path | None, model: Path | None, as_json: b
     from nndump.api import captures
     from nndump.report.listing import listing_json, listing_text
 
-    capture = captures.open(directory, layers=layers, model=model)
+    capture = captures.with_unread_files(captures.open(directory, layers=layers, model=model))
     emit(as_json, lambda: listing_json(capture), lambda: listing_text(capture))

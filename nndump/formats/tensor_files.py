@@ -1,11 +1,13 @@
 """Opens a tensor file of any format."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from nndump.core import FormatError, StoredTensor, Tensor, TensorInfo
 from nndump.core.wording import count
+from nndump.formats.archives import is_archive
 from nndump.formats.debug_log import Record, index_log, read_record
 from nndump.formats.dump import read_dump, read_dump_header
 from nndump.formats.executenetwork import read_output
@@ -13,6 +15,7 @@ from nndump.formats.hints import merged_info
 from nndump.formats.masks import is_mask, mask_path
 from nndump.formats.npy import index_npz, read_npy, read_npy_header
 from nndump.formats.npy_array import MAGIC
+from nndump.formats.number_text import is_number_text, read_number_text
 from nndump.formats.raw import read_raw
 
 SUFFIXES = {
@@ -24,6 +27,8 @@ SUFFIXES = {
     ".raw": "raw",
     ".bin": "raw",
     ".txt": "executenetwork",
+    ".csv": "text",
+    ".tsv": "text",
 }
 _SIGNATURES = {
     b"# Number of elements": "dump",
@@ -37,6 +42,7 @@ _READERS: dict[str, Callable[[Path, TensorInfo | None], Tensor]] = {
     "npy": read_npy,
     "raw": read_raw,
     "executenetwork": read_output,
+    "text": read_number_text,
 }
 _HEADERS = {"dump": read_dump_header, "npy": read_npy_header}
 
@@ -54,7 +60,11 @@ def tensor_format(path: Path) -> str:
         if head.removeprefix(b"\xef\xbb\xbf").startswith(signature):
             return name
     named = SUFFIXES.get(_suffix(path))
-    return "debug" if named in (None, "executenetwork") and b'{ "layer' in head else named or "raw"
+    if named in (None, "executenetwork") and b'{ "layer' in head:
+        return "debug"
+    if named == "executenetwork" and b":" not in re.sub(rb"#.*", b"", head):
+        return "text"  # Only a label, or colons between its values, make a file ExecuteNetwork's own.
+    return named or ("text" if is_number_text(path) else "raw")
 
 
 def stored_tensors(path: Path, info: TensorInfo | None = None) -> list[StoredTensor]:
@@ -62,6 +72,8 @@ def stored_tensors(path: Path, info: TensorInfo | None = None) -> list[StoredTen
     if _suffix(path) in (".armnn", ".tflite", ".dot"):
         raise FormatError(path, "is a network, not a tensor; see `nndump show` and `nndump graph`.")
     kind = tensor_format(path)
+    if kind != "npz" and is_archive(path):
+        raise FormatError(path, f"is an archive; list it with `nndump ls`, or name a file in it, as {path.name}/NAME.")
     if kind == "npz":
         return index_npz(path, info)
     if kind == "debug":

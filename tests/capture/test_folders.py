@@ -8,7 +8,7 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import nndump
-from tests.capture.directories import blocking, problems
+from tests.capture.directories import blocking, copy_sample, problems
 from tests.diagnosis.device import damaged, operator
 from tests.tflite_builder import Builder, litert
 
@@ -238,3 +238,43 @@ def test_converting_keeps_the_names_of_the_files(tmp_path, case):
     save(tmp_path / "raw", request(case, case.int8), ".raw")
     nndump.convert(tmp_path / "raw", tmp_path / "out", model=case.int8.model)
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["input0.npy", "output0.npy", "output1.npy"]
+
+
+def test_numbers_in_text_and_one_npz(tmp_path, cli, case):
+    arrays = request(case, case.float32, bad=True)
+    np.savez(tmp_path / "run.npz", **arrays)
+    (tmp_path / "text").mkdir()
+    for name, values in arrays.items():
+        np.savetxt(tmp_path / "text" / f"{name}.csv", values.reshape(-1, values.shape[-1]), delimiter=",")
+    (tmp_path / "text/labels.txt").write_text("cat\ndog\n")
+    for path in (tmp_path / "run.npz", tmp_path / "text"):
+        assert nndump.check(path, model=case.float32.model).verdict == "different"
+    assert (
+        cli("diff", tmp_path / "run.npz", tmp_path / "text", "--model", case.float32.model, "--atol", 0).exit_code == 0
+    )
+
+
+def test_a_second_pull_does_not_let_the_old_capture_pass(tmp_path, case):
+    old = copy_sample("float", tmp_path / "dumps")
+    assert nndump.check(old).verdict.exit_code == 0
+    copy_sample("bad_kernel", old / "dumps")
+    save(save(tmp_path / "out", request(case, case.float32)) / "out", request(case, case.float32, bad=True))
+    for result in (nndump.check(old), nndump.check(tmp_path / "out", model=case.float32.model)):
+        assert result.verdict == "incomplete"
+        assert any("second `adb pull`" in warning for warning in result.warnings)
+
+
+@pytest.mark.parametrize("name", ["notes.md", "notes.txt", "notes.csv", "notes.bin", "0_profiling.json"])
+def test_ls_does_not_vouch_for_a_file_that_it_cannot_read(tmp_path, cli, name):
+    directory = copy_sample("stock_bad_kernel", tmp_path / "run")
+    (directory / name).write_text("hello\n")
+    for path in (directory, directory / name):
+        assert any(name in problem["message"] for problem in cli("ls", path, "--json").json["problems"])
+
+
+def test_run_takes_the_inputs_of_a_folder(tmp_path, case):
+    for number in (1, 2):
+        save(tmp_path / f"device/{number}", request(case, case.float32, number), ".bin")
+    nndump.run(case.float32.model, tmp_path / "device", tmp_path / "host")
+    result = nndump.diff(tmp_path / "host", tmp_path / "device", model=case.float32.model)
+    assert (result.verdict.exit_code, {row.request for row in result.tensors}) == (0, {1, 2})

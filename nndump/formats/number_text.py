@@ -1,0 +1,117 @@
+"""Numbers as people save them: CSV, `np.savetxt`, a JSON list, or a printed array."""
+
+import io
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from nndump.core import DataType, FormatError, Tensor, TensorInfo
+from nndump.core.limits import MAX_ELEMENTS
+from nndump.formats.files import how_it_starts, read_text
+from nndump.formats.hints import fitted_shape
+from nndump.formats.text_values import PRINTED_DIGITS, Text, Values, as_tensor
+
+SUFFIXES = (".csv", ".tsv", ".txt")
+
+_SEPARATORS = str.maketrans(dict.fromkeys(',;[]{}"\t', " "))
+_NUMBER = re.compile(r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)", re.I | re.A)
+_COMMENT = re.compile(r"#.*|\Asep=.")
+_EMPTY_FIELD = re.compile(r"(?:^ *|[,;] *)[,;][ ,;]*[^\s,;]", re.M)
+_DECIMAL_COMMA = re.compile(r'^(?=.*[;\t]).*?(-?\d+,\d+)|"(-?\d+,\d+)"', re.M)
+_ROW_NUMBERS = ("", "index", "idx", "i", "id")  # What a column of row numbers is called. pandas leaves it unnamed.
+_SAMPLED = 4096
+_ALL_DIGITS = 9  # As many as tell any two float32 values apart.
+
+
+def is_number_text(path: Path) -> bool:
+    """Whether the file starts as a list of numbers."""
+    with path.open("rb") as file:
+        head = file.read(_SAMPLED).decode("utf-8-sig", "replace")
+    tokens = _COMMENT.sub("", head).translate(_SEPARATORS).split()
+    # The last token may be cut.
+    return len(tokens) > 1 and all(_NUMBER.fullmatch(token) for token in tokens[:-1] + tokens[:2])
+
+
+def read_number_text(path: Path, info: TensorInfo | None = None) -> Tensor:
+    """The values row by row. Such a file states no shape, so without `info` the tensor is flat."""
+    text, warnings = _without_header(path, _COMMENT.sub("", read_text(path)))
+    _refuse_ambiguity(path, text)
+    body = text.translate(_SEPARATORS)
+    values = _values(path, body, info.dtype if info else None)
+    if not values.found:
+        raise FormatError(path, "holds no values; the run probably failed.")
+    if info and info.dtype and info.dtype.is_quantized and values.dtype.is_float:
+        warnings.append(f"{path}: holds fractions, so it is read as dequantized, not as {info.dtype}.")
+    if values.dtype.is_float and has_six_decimals(body[:_SAMPLED].encode()):
+        warnings.append(f"{path}: has six decimals, not six digits, so values below 0.1 have lost precision.")
+    data = values.data.reshape(fitted_shape(path, values.found, info))
+    return as_tensor(path, values, (data, None), info, warnings)
+
+
+def has_six_decimals(body: bytes) -> bool:
+    """Whether these are `%f`, as the TfLite executors write. `%g` never ends in a zero after the point."""
+    tokens = body.split()[:100]
+    return all(token[-7:-6] == b"." for token in tokens) and any(token.endswith(b"0") for token in tokens)
+
+
+def _without_header(path: Path, text: str) -> tuple[str, list[str]]:
+    """Blank a first line of column names, and a column of row numbers below it. Lines keep their numbers."""
+    lines = text.split("\n")
+    first = next((number for number, line in enumerate(lines) if line.translate(_SEPARATORS).strip()), 0)
+    titles = [title.strip(' "') for title in re.split(r"[,;\t]", lines[first])]
+    below = [line for line in lines[first + 1 :] if line.translate(_SEPARATORS).strip()]
+    starts = [re.split(r"[,;\t]", line, maxsplit=1)[0].strip(' "') for line in below]
+    counts_rows = any(starts == [str(row + base) for row in range(len(below))] for base in (0, 1))
+    numbered = len(titles) > 1 and titles[0].lower() in _ROW_NUMBERS and counts_rows
+    # A misspelt number must not pass for a title, or the values after it would move up.
+    named = all(re.match(r"[^\W\d]", title) and not _NUMBER.fullmatch(title.split()[0]) for title in titles)
+    if not below or not (named or numbered):
+        return text, []
+    rows = lines[first + 1 :]
+    if numbered:
+        rows = [re.sub(r"^[^,;\t]*[,;\t]", "", line) for line in rows]
+    note = f"{path}: its first line was taken for column names" + (", and its first column for row numbers" * numbered)
+    return "\n" * (first + 1) + "\n".join(rows), [f"{note}."]
+
+
+def _refuse_ambiguity(path: Path, text: str) -> None:
+    def line(match: re.Match[str]) -> str:
+        return f"line {text.count(chr(10), 0, match.start()) + 1}"
+
+    if "..." in text:
+        raise FormatError(path, "leaves values out at '...', as a printed array does; save it with np.save.")
+    if "," in text and any(mark in text for mark in ';\t"') and (match := _DECIMAL_COMMA.search(text)):
+        cause = f"{match[1] or match[2]} may be one number or two; save the file with decimal points."
+        raise FormatError(path, cause, line(match))
+    if "[" not in text and (match := _EMPTY_FIELD.search(text)):
+        raise FormatError(path, "has an empty field, which would move the values after it; fill it in.", line(match))
+
+
+def _values(path: Path, body: str, dtype: DataType | None) -> Values:
+    data = body.encode() + b"\n"
+    source = Text(path, io.BytesIO(data), 0, len(data))
+    try:
+        values = source.values(None if dtype and dtype.is_quantized else dtype, MAX_ELEMENTS, printed_as_float=True)
+    except FormatError:
+        _refuse_words(path, body)
+        raise
+    if dtype and dtype.is_quantized and np.array_equal(values.data, np.trunc(values.data)):
+        values = source.values(dtype, MAX_ELEMENTS, printed_as_float=True)
+    if not values.digits:
+        return values
+    return replace(values, digits=_digits(body[:_SAMPLED]) if values.dtype.is_float else None)
+
+
+def _refuse_words(path: Path, body: str) -> None:
+    for number, line in enumerate(body.split("\n"), 1):
+        if word := next((token for token in line.split() if not _NUMBER.fullmatch(token)), None):
+            raise FormatError(path, f"{word[:40]!r} is not a number. {how_it_starts(path)}", f"line {number}")
+
+
+def _digits(sample: str) -> int | None:
+    """The significant digits that the file keeps. Short numbers may be exact, so they never count as fewer than six."""
+    mantissas = (re.sub(r"\D", "", token.lower().partition("e")[0]).lstrip("0") for token in sample.split())
+    most = max(map(len, mantissas), default=0)
+    return None if most >= _ALL_DIGITS else max(most, PRINTED_DIGITS)

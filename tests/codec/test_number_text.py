@@ -1,0 +1,73 @@
+"""Numbers in text, written by numpy, csv and json."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+
+import nndump
+
+STORED = np.array([[12, -7, 127], [-128, 0, 55]], np.int8)
+REAL = np.random.default_rng(0).normal(size=(2, 3)).astype(np.float32)
+
+
+def with_csv(path, rows, encoding="utf-8", **dialect):
+    with path.open("w", newline="", encoding=encoding) as file:
+        csv.writer(file, **dialect).writerows(rows)
+
+
+WRITERS = {
+    "savetxt.txt": np.savetxt,
+    "header.txt": lambda path, values: np.savetxt(path, values, header="shape: 2 3"),
+    "plain.csv": lambda path, values: with_csv(path, values.tolist()),
+    "excel.CSV": lambda path, values: with_csv(path, values.tolist(), "utf-8-sig", delimiter=";"),
+    "quoted.tsv": lambda path, values: with_csv(path, values.tolist(), delimiter="\t", quoting=csv.QUOTE_ALL),
+    "list.json": lambda path, values: path.write_text(json.dumps(values.tolist())),
+    "no_suffix": lambda path, values: path.write_text(", ".join(map(str, values.ravel().tolist()))),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("values", [STORED, REAL], ids=["int8", "float32"])
+def test_values_come_back_exactly(tmp_path, name, values):
+    WRITERS[name](tmp_path / name, values)
+    tensor = nndump.load(tmp_path / name, dtype=values.dtype, shape=(2, 3))
+    assert (tensor.data.dtype, tensor.data.tolist(), tensor.digits) == (values.dtype, values.tolist(), None)
+
+
+@pytest.mark.parametrize("text", ["a,b,c\n12,-7,127\n-128,0,55\n", ",0,1,2\n0,12,-7,127\n1,-128,0,55\n"])
+def test_titles_and_row_numbers_are_no_values(tmp_path, text):
+    (tmp_path / "table.csv").write_text(text)
+    with pytest.warns(nndump.NndumpWarning, match="column names"):
+        assert nndump.load(tmp_path / "table.csv", dtype="int8").data.tolist() == STORED.ravel().tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "complaint"),
+    [
+        ("a.csv", "1,5;2,5\n", "1,5 may be one number or two"),
+        ("a.csv", "1,2\n3,,4\n", "line 2: has an empty field"),
+        ("a.csv", "1,2\n3,x4\n", "line 2: 'x4' is not a number"),
+        ("a.csv", "1,300\n", "300 is not a QAsymmS8 value"),
+        ("a.csv", "\n", "holds no values"),
+        ("a.txt", str(np.zeros(2000, np.int8)), "leaves values out"),
+        ("a.bin", "12,-7,127,-128\n", "is text, not raw values"),
+    ],
+)
+def test_what_is_ambiguous_is_refused(tmp_path, name, text, complaint):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(nndump.NndumpError, match=complaint):
+        nndump.load(tmp_path / name, dtype="int8")
+
+
+def test_raw_bytes_of_the_stated_size_may_look_like_text(tmp_path):
+    (tmp_path / "a.bin").write_bytes(b"1,2,3,4")
+    assert nndump.load(tmp_path / "a.bin", dtype="uint8", shape=[7]).data.tobytes() == b"1,2,3,4"
+
+
+def test_two_csv_files_that_differ(tmp_path, cli):
+    with_csv(tmp_path / "a.csv", STORED.tolist())
+    with_csv(tmp_path / "b.csv", np.add(STORED, [[0, 11, 0], [0, 0, 11]]).tolist())
+    (row,) = cli("diff", tmp_path / "a.csv", tmp_path / "b.csv", "--dtype", "int8", "--json").json["tensors"]
+    assert (row["verdict"], row["max_abs_error"], row["mismatches"]) == ("different", 11, 2)
