@@ -35,3 +35,9 @@ def row(work: str, figure: str, target: str = "", met: bool = True) -> bool:
     outcome = f"target {target}{'' if met else ': MISSED'}" if target else ""
     print(f"{work:<56}{figure:<44}{outcome}".rstrip(), flush=True)
     return met
+
+
+def markdown(heads: list[str], rows: list[list[str]]) -> str:
+    lines = [heads, ["---"] * len(heads), *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)

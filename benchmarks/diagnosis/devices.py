@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
+from benchmarks import backends
 from benchmarks.diagnosis.model import Model
-from tests.tflite_writer import Operator
+from tests.tflite_writer import Operator, Stored
 
 Values = dict[str, np.ndarray]
 """Stored values by tensor name."""
@@ -22,15 +22,11 @@ class Device:
     run: Callable[[Model, list[np.ndarray]], Values]
 
 
-def _litert(kernels: OpResolverType, model: Model, inputs: list[np.ndarray]) -> Values:
+def _litert(backend: str, model: Model, inputs: list[np.ndarray]) -> Values:
     # Every tensor is made an output, since XNNPACK keeps no others.
     tensors = [op.outputs[0] for op in model.operators]
-    running = Interpreter(model_content=model.to_bytes(tensors), experimental_op_resolver_type=kernels, num_threads=1)
-    running.allocate_tensors()
-    for details, values in zip(running.get_input_details(), inputs, strict=True):
-        running.set_tensor(details["index"], values)
-    running.invoke()
-    return {details["name"]: running.get_tensor(details["index"]) for details in running.get_output_details()}
+    arrays = backends.run(backend, model.to_bytes(tensors), inputs)
+    return {tensor.name: array for tensor, array in zip(tensors, arrays, strict=True)}
 
 
 def _half(model: Model, inputs: list[np.ndarray]) -> Values:
@@ -39,7 +35,7 @@ def _half(model: Model, inputs: list[np.ndarray]) -> Values:
     with np.errstate(all="ignore"):
         for op in model.operators:
             operands = [_rounded(tensor.data) if tensor.constant else values[tensor.name] for tensor in op.inputs]
-            result = _sum_of_products(op, operands) if op.name in _TERMS else _one_operator(op, operands)
+            result = _sum_of_products(op, operands) if op.name in TERMS else in_floats(op, operands)
             values[op.outputs[0].name] = _rounded(result).reshape(op.outputs[0].data.shape)
     return values
 
@@ -48,17 +44,21 @@ def _rounded(values: np.ndarray) -> np.ndarray:
     return values.astype(np.float16).astype(np.float32) if values.dtype.kind == "f" else values
 
 
-def _one_operator(op: Operator, operands: list[np.ndarray]) -> np.ndarray:
-    fed = {tensor: array for tensor, array in zip(op.inputs, operands, strict=True) if array.dtype.kind == "f"}
-    copies = {tensor: type(tensor)(tensor.name, array) for tensor, array in fed.items()}
-    alone = Operator(op.name, [copies.get(tensor, tensor) for tensor in op.inputs], op.outputs, op.options)
-    model = Model(list(copies.values()), [alone], op.outputs)
-    return _litert(OpResolverType.BUILTIN_REF, model, list(fed.values()))[op.outputs[0].name]
+def in_floats(op: Operator, operands: list[np.ndarray]) -> np.ndarray:
+    """One operator in float32, whatever its own type, on real operands."""
+    inputs = [
+        Stored(tensor.name, array.astype(np.float32)) if array.dtype.kind == "f" else tensor
+        for tensor, array in zip(op.inputs, operands, strict=True)
+    ]
+    (output,), fed = op.outputs, [tensor for tensor in inputs if not tensor.constant]
+    result = Stored(output.name, output.data.astype(np.float32)) if output.scales else output
+    model = Model(fed, [Operator(op.name, inputs, [result], op.options)], [result])
+    return _litert("reference", model, [tensor.data for tensor in fed])[output.name]
 
 
 def _sum_of_products(op: Operator, operands: list[np.ndarray]) -> np.ndarray:
     total = operands[2] if len(operands) > 2 else np.float32(0)
-    for term in _TERMS[op.name](op, *operands[:2]):
+    for term in TERMS[op.name](op, *operands[:2]):
         total = _rounded(total + term)
     return total
 
@@ -100,7 +100,7 @@ def _depthwise_terms(op: Operator, x: np.ndarray, weights: np.ndarray) -> Iterat
     return (np.repeat(seen, op.options["depthMultiplier"], 3) * tap for seen, tap in _taps(op, x, weights))
 
 
-_TERMS = {
+TERMS = {
     "CONV_2D": _convolution_terms,
     "DEPTHWISE_CONV_2D": _depthwise_terms,
     "FULLY_CONNECTED": lambda op, x, weights: _matrix_terms(x, weights.T),
@@ -108,8 +108,8 @@ _TERMS = {
 }
 
 DEVICES = {
-    "reference": Device("CpuRef", partial(_litert, OpResolverType.BUILTIN_REF)),
-    "optimized": Device("CpuAcc", partial(_litert, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)),
-    "xnnpack": Device("CpuAcc", partial(_litert, OpResolverType.BUILTIN)),
+    "reference": Device("CpuRef", partial(_litert, "reference")),
+    "builtin": Device("CpuAcc", partial(_litert, "builtin")),
+    "xnnpack": Device("CpuAcc", partial(_litert, "xnnpack")),
     "half": Device("GpuAcc", _half),
 }

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from benchmarks.diagnosis.devices import same_padding
-from nndump.core import Graph, Layer, Port
+from nndump import Graph, Layer, Port
 from tests.tflite_writer import Operator, Stored
 
 Random = np.random.Generator
@@ -20,7 +20,6 @@ _VALID = 1
 class Fault:
     inject: Callable[[Operator, Random], Operators]
     causes: tuple[str, ...]  # Those that count as right.
-    listed: bool = True  # Among the mistakes that the search tries.
     can_be_visible: bool = True
     declare: Callable[[Graph, Layer], Graph] | None = None  # Its form in an .armnn, where TFLite has none.
 
@@ -228,7 +227,7 @@ FAULTS = (
     Fault(padding_averaged, ("parameters",), declare=_declare_averaged),
     Fault(max_as_average, ("parameters",)),
     Fault(softmax_beta, ("parameters",)),
-    Fault(one_bias_off, _BIAS, listed=False),
-    Fault(kernel_tap_skipped, ("weights",), listed=False),
-    Fault(filters_exchanged, ("weights", "weight_layout", "channel_order"), listed=False),
+    Fault(one_bias_off, _BIAS),
+    Fault(kernel_tap_skipped, ("weights",)),
+    Fault(filters_exchanged, ("weights", "weight_layout", "channel_order")),
 )

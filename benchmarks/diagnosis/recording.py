@@ -8,17 +8,15 @@ import numpy as np
 
 from benchmarks.diagnosis.devices import Values
 from benchmarks.diagnosis.model import Model
-from nndump.capture.recorder import Recorder
-from nndump.core import DataType, Graph, Layer, Port, Tensor, TensorInfo
+from nndump import DataType, Graph, Layer, Port, Recorder, Tensor, TensorInfo, load_graph
 from nndump.formats.dot import read_dot, write_dot
-from nndump.formats.tflite import read_tflite
 
 Request = tuple[list[np.ndarray], Values]
 
 
 def graph_of(model: Model, path: Path) -> Graph:
     path.write_bytes(model.to_bytes())
-    return read_tflite(path)
+    return load_graph(path)
 
 
 def in_float16(graph: Graph) -> Graph:

@@ -1,81 +1,100 @@
-"""Runs nndump on a case, and grades what it says."""
+"""Runs a command on a case's folder, and grades its JSON against the folder's expected.json."""
 
+import json
 import time
-import warnings
+from contextlib import chdir
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-import nndump
-from benchmarks.diagnosis.cases import Answer, Case, write_case
-from nndump.analysis.results import Comparison, Finding, LayerRef
+from click.testing import CliRunner
 
-COMMANDS = ("diff", "check")
+from nndump.cli import main
+
+COMMANDS = ("check", "diff")
+PASSING = ["same", "noise"]
+EXPECTED = "expected.json"
+_ARGUMENTS = {"check": ["candidate"], "diff": ["reference", "candidate"]}
 
 
 @dataclass(frozen=True)
 class Result:
-    case: Case
-    answer: Answer
+    name: str
+    about: str
     command: str
+    table: str  # `healthy`, `gross`, `fault` or `frozen`.
+    row: str
     grade: str
-    """For a fault: `cause` (the layer too), `layer`, `candidate`, `unlocated`, `wrong` or `missed`.
+    """`passed` (it exits 0), `incomplete`, `error` (no verdict), or what `different` came with.
 
-    For a healthy run: `passed`, `incomplete` or `alarm`. For either: `error`.
+    That is `different` for a healthy run or a gross error. For a fault it is `cause` (the layer too), `layer`,
+    `candidate`, `unlocated` or `wrong`.
     """
     said: str
-    seconds: float
+    seconds: float  # Of CPU.
 
 
-def run_case(case: Case, keep: Path | None = None, commands: tuple[str, ...] = COMMANDS) -> list[Result]:
-    with TemporaryDirectory() as scratch:
-        folder = (keep or Path(scratch)) / case.name
-        answer = write_case(case, folder)
-        return [_run(command, case, answer, folder) for command in commands]
+def table_of(expected: dict, command: str) -> str | None:
+    """None for a case that has no answer for this command, or tests something else, such as missing files."""
+    verdicts = set(expected.get(command, {}).get("verdict", ()))
+    if verdicts & set(PASSING):
+        return None if "different" in verdicts else "healthy"
+    if "different" not in verdicts:
+        return None
+    if expected["group"] == "gross":
+        return "gross"
+    return "frozen" if expected.get("frozen") else "fault"
 
 
-def _run(command: str, case: Case, answer: Answer, folder: Path) -> Result:
-    # Without the source model, nothing says that a fault in the .armnn is one. Other cases get it every other time.
-    model = folder / "model.tflite" if case.kind == "visible" or (case.kind == "healthy" and case.number % 2) else None
-    start = time.perf_counter()
+def score(folder: Path, command: str, *, run: bool = True) -> Result | None:
+    """Without `run`, the result is that of a command that crashed."""
+    expected = json.loads((folder / EXPECTED).read_bytes())
+    if not (table := table_of(expected, command)):
+        return None
+    start, outcome, said = time.process_time(), "error", "the process crashed"
+    if run:
+        outcome, said = _run(folder, command, expected[command], table)
+    row = expected.get("row", f"{folder.parent.name}, {expected['group']}")
+    return Result(
+        folder.name, expected.get("about", ""), command, table, row, outcome, said, time.process_time() - start
+    )
+
+
+def _run(folder: Path, command: str, answer: dict, table: str) -> tuple[str, str]:
+    with chdir(folder):
+        done = CliRunner().invoke(main, [command, *answer.get("args", _ARGUMENTS[command]), "--json"])
     try:
-        with warnings.catch_warnings(action="ignore"):
-            if command == "diff":
-                result = nndump.diff(folder / "reference", folder / "candidate")
-            else:
-                result = nndump.check(folder / "candidate", model=model)
-    except Exception as error:  # A crash is a result, and must not hide the others.
-        return Result(case, answer, command, "error", repr(error), time.perf_counter() - start)
-    said = "; ".join([result.verdict, *map(_describe, result.findings)])
-    return Result(case, answer, command, grade(result, answer, command), said, time.perf_counter() - start)
+        result = json.loads(done.stdout)
+        verdict = result["verdict"]
+    except (ValueError, KeyError):
+        return "error", done.stderr.strip()[-200:] or repr(done.exception)
+    details = [_describe(finding) for finding in result["findings"]] or result["warnings"][:1]
+    said = "; ".join([verdict, *details])
+    if done.exit_code == 0:
+        return "passed", said
+    if verdict == "different" and table in ("fault", "frozen"):
+        return grade(result["findings"], answer), said
+    return verdict, said
 
 
-def grade(result: Comparison, answer: Answer, command: str) -> str:
-    if answer.fault is None:
-        return {"different": "alarm", "incomplete": "incomplete"}.get(result.verdict, "passed")
-    if result.verdict != "different":
-        return "missed"
-    blamed = [finding for finding in result.findings if finding.layer]
-    if any(not _is_faulty(finding.layer, answer, command) for finding in blamed):
+def grade(findings: list[dict], answer: dict) -> str:
+    """How well the findings of a `different` verdict locate and explain a fault."""
+
+    def is_faulty(finding: dict) -> bool:
+        return any(layer.items() <= (finding["layer"] or {}).items() for layer in answer.get("layers", ()))
+
+    blamed = [finding for finding in findings if finding["layer"]]
+    if "layers" in answer and not all(map(is_faulty, blamed)):
         return "wrong"
-    if blamed:
-        # `kernel` is the most that can be said of a mistake that the search does not know.
-        causes = answer.causes if answer.listed else (*answer.causes, "kernel")
-        return "cause" if all(finding.cause in causes for finding in blamed) else "layer"
-    candidates = [other for finding in result.findings for other in finding.candidates]
-    return "candidate" if any(_is_faulty(other.layer, answer, command) for other in candidates) else "unlocated"
+    if any(map(is_faulty, blamed)):
+        # `kernel` says where and not why, so it is never the right cause.
+        causes = set(answer.get("causes", ())) - {"kernel"}
+        return "cause" if all(finding["cause"] in causes for finding in blamed) else "layer"
+    candidates = [other for finding in findings for other in finding["candidates"]]
+    return "candidate" if any(map(is_faulty, candidates)) else "unlocated"
 
 
-def _is_faulty(layer: LayerRef | None, answer: Answer, command: str) -> bool:
-    if layer is None or answer.candidate_guid is not None:
-        return layer is not None and layer.candidate_guid == answer.candidate_guid
-    if layer.candidate is not None or layer.reference is None:
-        return False
-    # A source model has no guids, so a layer that is missing from the candidate is known by its name there.
-    return layer.reference_guid == answer.reference_guid if command == "diff" else layer.name == answer.tensor
-
-
-def _describe(finding: Finding) -> str:
-    where = f" at {finding.layer.type} #{finding.layer.candidate_guid}" if finding.layer else ""
-    others = f" ({len(finding.candidates)} candidates)" if finding.candidates else ""
-    return f"{finding.cause}{where}: {finding.evidence}{others}"
+def _describe(finding: dict) -> str:
+    layer, candidates = finding["layer"], finding["candidates"]
+    where = f" at {layer['type']} #{layer['candidate_guid']}" if layer else ""
+    others = f" ({len(candidates)} candidates)" if candidates else ""
+    return f"{finding['cause']}{where}: {finding['evidence']}{others}"

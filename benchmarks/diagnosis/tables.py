@@ -1,78 +1,102 @@
-"""The results as Markdown tables."""
+"""The results as Markdown tables, under the rates that matter most."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from typing import NamedTuple
 
+from benchmarks.diagnosis.cases import KINDS
 from benchmarks.diagnosis.scoring import Result
+from benchmarks.measuring import markdown
 
-_KINDS = {"visible": "visible in the .armnn", "logged": "silent, with layer values", "stock": "silent, stock driver"}
+_LOCATED = ("cause", "layer")
+_UNSETTLED = ("incomplete", "error")
 _FAULT_COLUMNS = {
-    "right layer": ("cause", "layer"),
-    "right cause": ("cause",),
+    "right layer": _LOCATED,
     "among candidates": ("candidate",),
     "no layer named": ("unlocated",),
     "wrong layer": ("wrong",),
-    "missed": ("missed", "error"),
+    "incomplete or error": _UNSETTLED,
+    "exits 0": ("passed",),
 }
-_HEALTHY_COLUMNS = {"false alarms": ("alarm",), "incomplete or error": ("incomplete", "error")}
 
 
-def report(results: list[Result]) -> str:
-    faulty = [result for result in results if result.answer.fault]
-    healthy = [result for result in results if not result.answer.fault]
-    tables = [
-        _table("Fault", faulty, _fault_rows, _FAULT_COLUMNS),
-        _table("Healthy run", healthy, _healthy_rows, _HEALTHY_COLUMNS),
-    ]
-    redrawn = sum({result.case: result.answer.redrawn for result in faulty}.values())
-    return "\n\n".join([*filter(None, tables), f"Faults redrawn because they changed no output: {redrawn}"])
+class Table(NamedTuple):
+    title: str
+    columns: dict[str, tuple[str, ...]]  # The grades that each counts.
+    right: tuple[str, ...]
 
 
-def _size(result: Result) -> str:
-    return "MobileNet-sized" if result.case.large else "small"
+_TABLES = {
+    "gross": Table(
+        "Gross error",
+        {"different": ("different",), "incomplete": ("incomplete",), "error": ("error",), "exits 0": ("passed",)},
+        ("different", "incomplete"),
+    ),
+    "healthy": Table(
+        "Healthy run", {"different": ("different",), "incomplete": ("incomplete",), "error": ("error",)}, ("passed",)
+    ),
+    "fault": Table("Fault", {"right layer and cause": ("cause",), **_FAULT_COLUMNS}, ("cause",)),
+    "frozen": Table("Frozen fault", _FAULT_COLUMNS, _LOCATED),
+}
 
 
-def _fault_rows(result: Result) -> list[tuple[int, str]]:
-    kind, unlisted = result.case.kind, result.case.kind == "stock" and not result.answer.listed
-    label = _KINDS[kind] + (", unlisted mistake" if unlisted else "")
-    return [(list(_KINDS).index(kind), label), (3 + result.case.large, f"all {_size(result)}"), (5, "all")]
+class Rate(NamedTuple):
+    label: str
+    tables: tuple[str, ...]
+    grades: tuple[str, ...]
+    limit: float | None = None  # The largest share that meets the target.
+    row: str | None = None
+
+    def among(self, results: list[Result]) -> tuple[int, int]:
+        cases = [result for result in results if result.table in self.tables and self.row in (None, result.row)]
+        return sum(result.grade in self.grades for result in cases), len(cases)
+
+    def is_met(self, results: list[Result]) -> bool:
+        number, total = self.among(results)
+        return self.limit is None or number <= self.limit * total
 
 
-def _healthy_rows(result: Result) -> list[tuple[int, str]]:
-    return [(0, result.answer.setup.precision), (1 + result.case.large, f"all {_size(result)}"), (3, "all")]
+_RATES = (
+    Rate("Gross errors that exit 0", ("gross",), ("passed",), 0),
+    Rate("Healthy runs that are `different`", ("healthy",), ("different",), 0),
+    Rate("Healthy runs that are `incomplete`, or an error", ("healthy",), _UNSETTLED, 0.03),
+    Rate("Wrong layers", ("fault", "frozen"), ("wrong",), 0),
+    Rate("Stock driver: right layer", ("fault",), _LOCATED, row=KINDS["stock"]),
+    Rate("Stock driver: right layer and cause", ("fault",), ("cause",), row=KINDS["stock"]),
+    Rate("Frozen faults, stock driver: right layer", ("frozen",), _LOCATED, row=KINDS["frozen_stock"]),
+    Rate("Frozen faults, with layer values: right layer", ("frozen",), _LOCATED, row=KINDS["frozen_logged"]),
+)
 
 
-def _table(
-    title: str,
-    results: list[Result],
-    rows: Callable[[Result], list[tuple[int, str]]],
-    columns: dict[str, tuple[str, ...]],
-) -> str:
+def targets_met(results: list[Result]) -> bool:
+    return all(rate.is_met(results) for rate in _RATES)
+
+
+def report(command: str, results: list[Result]) -> str:
+    headline = []
+    for rate in _RATES:
+        number, total = rate.among(results)
+        target = "" if rate.limit is None else f"at most {rate.limit:.0%}" if rate.limit else "none"
+        if total:
+            outcome = "" if rate.is_met(results) else ": MISSED"
+            headline.append([rate.label, f"{number} of {total} ({number / total:.0%})", target + outcome])
+    tables = [_table(table, [each for each in results if each.table == name]) for name, table in _TABLES.items()]
+    return "\n\n".join([markdown([f"`{command}`", "rate", "target"], headline), *filter(None, tables)])
+
+
+def _table(table: Table, results: list[Result]) -> str:
     groups = defaultdict(list)
     for result in results:
-        for place, label in rows(result):
-            groups[result.command != "diff", place, label, result.command].append(result)
-    lines = [[title, "command", "cases", *columns, "slowest"], ["---"] * (len(columns) + 4)]
-    for (*_, label, command), group in sorted(groups.items()):
-        grades = Counter(result.grade for result in group)
-        counts = [sum(grades[grade] for grade in counted) for counted in columns.values()]
-        cells = [f"{number} ({number / len(group):.0%})" if number else "0" for number in counts]
-        lines.append([label, command, str(len(group)), *cells, f"{max(result.seconds for result in group):.1f} s"])
-    return _aligned(lines) if groups else ""
+        groups[result.row].append(result)
+    rows = []
+    for label, group in [*sorted(groups.items()), ("all", results)]:
+        counts = [str(sum(result.grade in grades for result in group)) for grades in table.columns.values()]
+        seconds = [result.seconds for result in group]
+        rows.append([label, str(len(group)), *counts, f"{sum(seconds):.0f} s", f"{max(seconds, default=0):.1f} s"])
+    return markdown([table.title, "cases", *table.columns, "CPU", "slowest"], rows) if results else ""
 
 
-def _aligned(lines: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
-
-
-def shortfalls(results: Iterable[Result]) -> list[str]:
-    """One line for each result that is not wholly right."""
-    lines = []
-    for result in results:
-        if result.grade not in ("cause", "passed"):
-            answer, setup = result.answer, result.answer.setup
-            fault = f", {answer.fault} in {answer.operator} #{answer.candidate_guid}" if answer.fault else ""
-            where = f"{setup.family}, {setup.precision} on {setup.device} against {setup.reference_precision}{fault}"
-            lines.append(f"{result.grade.upper()} {result.command} {result.case.name} ({where}): {result.said}")
-    return lines
+def shortfall(result: Result, *, reveal: bool = False) -> str | None:
+    """A line for a result that is not wholly right. One on a frozen fault would tell what the fault is."""
+    if result.grade in _TABLES[result.table].right or (result.table == "frozen" and not reveal):
+        return None
+    return f"{result.grade.upper()} {result.command} {result.name} ({result.about}): {result.said}"
