@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 Work = Callable[[], object]
+Clock = Callable[[], float]
 
 
 def argument_parser(module: str, description: str | None, *, repeat: int) -> argparse.ArgumentParser:
@@ -18,16 +19,16 @@ def argument_parser(module: str, description: str | None, *, repeat: int) -> arg
     return parser
 
 
-def best_seconds(contestants: Sequence[Work], repeat: int) -> list[float]:
+def best_seconds(contestants: Sequence[Work], repeat: int, clock: Clock = time.perf_counter) -> list[float]:
     """Each one's best time. They take turns, so that a busy moment of the machine does not fall on one alone."""
-    rounds = [[_seconds(work) for work in contestants] for _ in range(repeat)]
+    rounds = [[_seconds(work, clock) for work in contestants] for _ in range(repeat)]
     return [min(times) for times in zip(*rounds, strict=True)]
 
 
-def _seconds(work: Work) -> float:
-    start = time.perf_counter()
+def _seconds(work: Work, clock: Clock) -> float:
+    start = clock()
     work()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def row(work: str, figure: str, target: str = "", met: bool = True) -> bool:

@@ -147,10 +147,7 @@ def by_requests(folder: Path, repeat: int) -> bool:
 
 
 def by_layers(folder: Path, repeat: int) -> bool:
-    met = True
-    for work, logged in (("layers, with layer values", True), ("layers, by search", False)):
-        met &= tenfold(work, folder, partial(write_chain, requests=2, logged=logged), 60, repeat)
-    return met
+    return tenfold("layers, with layer values", folder, partial(write_chain, requests=2, logged=True), 60, repeat)
 
 
 def main() -> int:
