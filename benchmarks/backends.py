@@ -39,7 +39,7 @@ def run(backend: str, model: bytes, inputs: list[np.ndarray], *, whole: bool = F
     try:
         return _on_gpu(model, inputs, whole) if backend == "gpu" else _on_cpu(backend, model, inputs, whole)
     except (RuntimeError, ValueError) as error:
-        raise UnsupportedError(f"{backend}: {' '.join(str(error).split())[:120]}") from None
+        raise UnsupportedError(f"{backend}: {str(error).splitlines()[0]}") from None
 
 
 def _on_cpu(backend: str, model: bytes, inputs: list[np.ndarray], whole: bool) -> list[np.ndarray]:

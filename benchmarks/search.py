@@ -83,11 +83,14 @@ def ten_times_the_layers(folder: Path, repeat: int) -> bool:
 
 def known_mistake(folder: Path, repeat: int) -> bool:
     net, end = mobilenet_v1()
-    model, graph = _model(folder, net, end, "uint8")
+    whole, _ = _model(folder, net, end, "uint8")
+    # It ends at the logits: with random weights, no score reaches ten steps, and the fault would move them by one.
+    model = Model(whole.inputs, whole.operators[:-1], whole.operators[-1].inputs)
+    graph = graph_of(model, folder / "model.tflite")
     op, inputs = [op for op in model.operators if op.name == "DEPTHWISE_CONV_2D"][6], net.inputs("uint8")
     for side, ran in (("healthy", model), ("faulty", model.replacing(op, kernel_transposed(op, net.random)))):
         guids = record(folder / side, graph, "CpuRef", [(inputs, DEVICES["reference"].run(ran, inputs))], logged=False)
-    work = "A transposed kernel in MobileNet, against a healthy run"
+    work = "Known mistake in MobileNet, against a healthy run"
     return _against_healthy(work, folder, repeat, 8, guids[op.outputs[0].name])
 
 

@@ -1,1 +1,1 @@
-"""How often `diff` and `check` name the faulty layer, and how often they accuse a healthy run."""
+"""How often `check` and `diff` pass a gross error, accuse a healthy run, and name the faulty layer."""

@@ -53,7 +53,7 @@ def score(folder: Path, command: str, *, run: bool = True) -> Result | None:
     start, outcome, said = time.process_time(), "error", "the process crashed"
     if run:
         outcome, said = _run(folder, command, expected[command], table)
-    row = expected.get("row", f"{folder.parent.name}, {expected['group']}")
+    row = expected.get("row", f"{folder.parent.name}/, {expected['group']}")
     return Result(
         folder.name, expected.get("about", ""), command, table, row, outcome, said, time.process_time() - start
     )

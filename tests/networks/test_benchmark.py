@@ -1,5 +1,7 @@
 """A slice of the diagnosis benchmark, and checks that its devices are correct ones."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -7,20 +9,22 @@ from benchmarks.diagnosis import networks
 from benchmarks.diagnosis.cases import Case
 from benchmarks.diagnosis.devices import DEVICES
 from benchmarks.diagnosis.model import Model
-from benchmarks.diagnosis.scoring import run_case
-from benchmarks.diagnosis.tables import report, shortfalls
+from benchmarks.diagnosis.scoring import COMMANDS, EXPECTED, score
 from tests.tflite_builder import litert
 
 
+def grades(case, folder):
+    (folder / EXPECTED).write_text(json.dumps(case.write(folder)))
+    return [score(folder, command).grade for command in COMMANDS]
+
+
 @pytest.mark.parametrize("number", range(12))
-def test_other_rounding_is_noise(number):
-    assert shortfalls(run_case(Case(0, "healthy", False, number))) == []
+def test_other_rounding_is_noise(number, tmp_path):
+    assert grades(Case(0, "healthy", False, number), tmp_path) == ["passed", "passed"]
 
 
-def test_a_fault_in_the_network_is_graded_as_found():
-    results = run_case(Case(0, "visible", False, 0))
-    assert [result.grade for result in results] == ["cause", "cause"]
-    assert "1 (100%)" in report(results)
+def test_a_fault_in_the_network_is_graded_as_found(tmp_path):
+    assert grades(Case(0, "visible", False, 0), tmp_path) == ["cause", "cause"]
 
 
 @pytest.mark.parametrize("build", [networks.cnn, networks.transformer])
