@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from nndump.core import Graph, Layer
 from nndump.core.graph import PLUMBING
+from nndump.core.ops import OPS
 from nndump.core.profile import Span
 
 
@@ -33,18 +35,26 @@ _NODES_OF_WORKLOAD = {
     **dict.fromkeys(("LogicalAnd", "LogicalOr", "Logical"), ("LogicalBinary",)),
     "LogicalUnary": ("ElementwiseUnary",),
     "Reduce": ("Mean",),
+    "DepthwiseConvolution": ("DepthwiseConvolution2d",),
+    "Split": ("Splitter",),
 }
+_ARM_BACKENDS = (None, "CpuRef", "CpuAcc", "GpuAcc")
 
 
 def join_workloads(spans: Sequence[Span], graph: Graph, optimized: Graph | None, *, whole: bool) -> Join | None:
     """Join Arm NN's workloads to the DOT and through it to `graph`, or to a model alone as Arm NN would run it."""
     dot = optimized or (graph if graph.structure_only else None)
+    spans = _without_vendor_prefixes(spans, dot or graph)
     if dot is None:
-        order = _by_order(spans, _as_optimized(graph), _FREE | {"Activation", "Pad"}, whole)
+        order = _by_order(spans, _by_depth(graph), _FREE | {"Activation", "Pad"}, whole)
         timed = set(order)
         return Join([Match(_with_fused(graph, layer, timed), layer) for layer in order], "order") if order else None
     by_guid = _by_guid(spans, dot)
-    nodes = _by_order(spans, dot.layers, _FREE, whole)
+    # Releases that give workloads a guid sort the layers again when they load them, copies and all.
+    orders = (
+        [_by_depth(dot), dot.layers] if any(span.guid is not None for span in spans) else [dot.layers, _by_depth(dot)]
+    )
+    nodes = _by_order(spans, orders[0], _FREE, whole) or _by_order(spans, orders[1], _FREE, whole)
     if by_guid:
         nodes = [node or other for node, other in zip(by_guid, nodes or by_guid, strict=True)]
     if not nodes:
@@ -53,6 +63,14 @@ def join_workloads(spans: Sequence[Span], graph: Graph, optimized: Graph | None,
     for layer in graph:
         computed[layer.guid].append(layer)
     return Join([Match(tuple(computed[n.guid]), n) if n else Match() for n in nodes], "guid" if by_guid else "order")
+
+
+def _without_vendor_prefixes(spans: Sequence[Span], graph: Graph) -> list[Span]:
+    """A workload's name starts with a word for its backend. Where that is not Arm's, the graph shows where it ends."""
+    kinds = sorted({layer.type for layer in graph} | _NODES_OF_WORKLOAD.keys() | OPS.keys(), key=len, reverse=True)
+    vendors = {span.type for span in spans if not span.backend}
+    plain = {name: next((kind for kind in kinds if name.endswith(kind)), name) for name in vendors}
+    return [span if span.backend else replace(span, type=plain[span.type]) for span in spans]
 
 
 def _runs_as(span: Span, node: Layer) -> bool:
@@ -85,7 +103,8 @@ def _by_order(spans: Sequence[Span], nodes: Sequence[Layer], free: frozenset[str
         while at < len(nodes) and not _runs_as(span, nodes[at]) and nodes[at].type in free:
             at += 1
         if at < len(nodes) and not _runs_as(span, nodes[at]) and _is_compute(span) and span.type not in node_types:
-            strangers += 1
+            # A vendor may call its workloads anything. Then only their number can fail to agree.
+            strangers += bool(span.backend) or nodes[at].backend in _ARM_BACKENDS or span.type in OPS
         elif at == len(nodes) or not _runs_as(span, nodes[at]):
             if _is_compute(span):
                 return []
@@ -102,11 +121,12 @@ def _is_compute(span: Span) -> bool:
     return span.type not in PLUMBING and span.type not in _COPIES
 
 
-def _as_optimized(graph: Graph) -> list[Layer]:
-    """Arm NN runs layers by their distance from the inputs."""
+def _by_depth(graph: Graph) -> list[Layer]:
+    """Arm NN runs layers by their distance from the inputs, and puts a Constant one step from them."""
     depth: dict[int, int] = {}
     for layer in graph:
-        depth[layer.id] = 1 + max((depth[port.layer] for port in layer.inputs), default=0)
+        deepest = max((depth[port.layer] for port in layer.inputs), default=0)
+        depth[layer.id] = 0 if layer.type == "Input" else deepest + 1
     return sorted(graph, key=lambda layer: depth[layer.id])
 
 

@@ -18,6 +18,7 @@ _TYPES = {
     "ImportMemGeneric": "MemImport",
     "SyncMemGeneric": "MemSync",
     "DepthwiseConvolution": "DepthwiseConvolution2d",
+    "Float": "Floor",  # A misspelling in CpuRef.
     "Merger": "Concat",
     "ResizeBilinear": "Resize",
     "Split": "Splitter",
