@@ -14,6 +14,8 @@ _OPTIONS = {
     "L2_POOL_2D": "Pool2D",
     "L2_NORMALIZATION": "L2Norm",
     **dict.fromkeys(("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD"), "Reducer"),
+    **dict.fromkeys(("REDUCE_ANY", "REDUCE_ALL"), "Reducer"),
+    "UNIDIRECTIONAL_SEQUENCE_RNN": "SequenceRNN",
 }
 _TABLES = {name.lower(): name for name in vars(schema.BuiltinOptions)}
 
@@ -28,6 +30,9 @@ class Stored:
     scales: tuple = ()
     zero_point: int = 0
     axis: int = 0
+    variable: bool = False
+    signature: tuple | None = None  # The shape, with -1 for each size that is left to run time.
+    type: str | None = None  # The schema's name for a type that numpy lacks.
 
 
 @dataclass
@@ -35,7 +40,8 @@ class Operator:
     name: str  # Any name that the schema lacks is a custom operator.
     inputs: list
     outputs: list
-    options: dict = field(default_factory=dict)
+    options: dict | bytes = field(default_factory=dict)  # A custom operator's are bytes.
+    intermediates: list = field(default_factory=list)
 
 
 def _table(kind, **fields):
@@ -53,7 +59,9 @@ def _tensor(tensor, buffer):
         "Tensor",
         name=tensor.name,
         shape=list(tensor.data.shape),
-        type=getattr(schema.TensorType, tensor.data.dtype.name.upper()),
+        type=getattr(schema.TensorType, tensor.type or tensor.data.dtype.name.upper()),
+        isVariable=tensor.variable,
+        shapeSignature=tensor.signature,
         buffer=buffer,
         quantization=_table("QuantizationParameters", **fields) if tensor.scales else None,
     )
@@ -62,13 +70,20 @@ def _tensor(tensor, buffer):
 def _code(name):
     code = getattr(schema.BuiltinOperator, name, schema.BuiltinOperator.CUSTOM)
     custom = name if code == schema.BuiltinOperator.CUSTOM else None
-    return _table("OperatorCode", builtinCode=code, deprecatedBuiltinCode=min(code, 127), customCode=custom)
+    codes = {"builtinCode": code, "deprecatedBuiltinCode": min(code, 127), "customCode": custom}
+    return _table("OperatorCode", **codes, version=2 if name == "BROADCAST_TO" else 1)
 
 
 def _operator(op, code, index):
     inputs, outputs = [index.get(each, -1) for each in op.inputs], [index[each] for each in op.outputs]
     table = _table("Operator", opcodeIndex=code, inputs=inputs, outputs=outputs)
-    if op.options:
+    table.intermediates = [index[each] for each in op.intermediates] or None
+    if isinstance(op.options, bytes):
+        table.customOptions = np.frombuffer(op.options, np.uint8)
+    elif op.name == "STABLEHLO_COMPOSITE":
+        table.builtinOptions2Type = schema.BuiltinOptions2.StableHLOCompositeOptions
+        table.builtinOptions2 = _table("StableHLOCompositeOptions", compositeAttributes=[0, 0, 1], **op.options)
+    elif op.options:
         kind = _TABLES[_OPTIONS.get(op.name, op.name).replace("_", "").lower() + "options"]
         fields = {re.sub("^.", lambda first: first[0].lower(), name): value for name, value in op.options.items()}
         table.builtinOptionsType, table.builtinOptions = getattr(schema.BuiltinOptions, kind), _table(kind, **fields)
@@ -86,19 +101,27 @@ def unpack(data):
     return schema.ModelT.InitFromPackedBuf(data)
 
 
-def serialize(inputs, operators, outputs, *, external=False):
-    used = [*inputs, *(each for op in operators for each in (*op.inputs, *op.outputs) if each), *outputs]
-    index = {tensor: position for position, tensor in enumerate(dict.fromkeys(used))}
-    names = list(dict.fromkeys(op.name for op in operators))
-    subgraph = _table(
+def _subgraph(inputs, operators, outputs, names, contents):
+    """Adds a buffer to `contents` for each of its tensors."""
+    wired = (each for op in operators for each in (*op.inputs, *op.outputs, *op.intermediates) if each)
+    index = {tensor: position for position, tensor in enumerate(dict.fromkeys([*inputs, *wired, *outputs]))}
+    tensors = [_tensor(tensor, len(contents) + position) for tensor, position in index.items()]
+    contents += (tensor.data.tobytes() if tensor.constant else b"" for tensor in index)
+    return _table(
         "SubGraph",
-        tensors=[_tensor(tensor, position + 1) for tensor, position in index.items()],
+        tensors=tensors,
         inputs=[index[each] for each in inputs],
         outputs=[index[each] for each in outputs],
         operators=[_operator(op, names.index(op.name), index) for op in operators],
     )
-    contents = [b"", *(tensor.data.tobytes() if tensor.constant else b"" for tensor in index)]
-    model = _table("Model", version=3, operatorCodes=[_code(name) for name in names], subgraphs=[subgraph])
+
+
+def serialize(inputs, operators, outputs, *, external=False, called=()):
+    """`called` has the inputs, operators and outputs of subgraph 1 and those after it."""
+    parts, contents = [(inputs, operators, outputs), *called], [b""]
+    names = list(dict.fromkeys(op.name for _, listed, _ in parts for op in listed))
+    subgraphs = [_subgraph(*part, names, contents) for part in parts]
+    model = _table("Model", version=3, operatorCodes=[_code(name) for name in names], subgraphs=subgraphs)
     if external:
         return _with_external_buffers(model, contents)
     model.buffers = [_table("Buffer", data=np.frombuffer(data, np.uint8) if data else None) for data in contents]

@@ -7,6 +7,7 @@ from nndump.core import Tensor
 from nndump.formats.tflite import read_tflite
 from nndump.replay.executor import input_ports, replay
 from tests.tflite_builder import PRECISIONS, Builder, litert
+from tests.tflite_writer import pack, unpack
 
 ALL = PRECISIONS
 SIGNED = ("float32", "int8", "int16")
@@ -66,6 +67,46 @@ def attention(net):
     query, key, value = (net.dense(x, 8, keep_dims=True) for _ in range(3))
     scores = net.op("SOFTMAX", net.op("BATCH_MATMUL", query, key, AdjY=True), Beta=0.35)
     return net.op("GELU", net.add(x, net.op("BATCH_MATMUL", scores, value, AdjX=False)), Approximate=False)
+
+
+def spectrum(part, size=(1, 16)):
+    def build(net):
+        transformed = net.op("RFFT2D", net.input(3, 2, 12), list(size), dtype=np.complex64)
+        return net.op(part, net.op("RESHAPE", transformed, [3, -1]), dtype=np.float32)
+
+    return build
+
+
+def given(net, *values):
+    """An input, so that the reader cannot know what it holds."""
+    return net.input(values=np.int32(values))
+
+
+def ties(net, *shape):
+    return net.input(values=net.random.integers(-6, 7, shape).astype(np.float32) / 2)
+
+
+def suppression(name, *sigma):
+    def build(net):
+        corners = net.random.uniform(0, 1, (30, 4))
+        limits = 12, 0.3, 0.4, *sigma
+        types = [np.int32, *[np.float32] * len(sigma), np.int32]
+        return net.op(name, net.input(values=corners), net.input(30, low=0), *limits, dtype=types)
+
+    return build
+
+
+def unsorted(name):
+    return unary(f"UNSORTED_SEGMENT_{name}", [[0, 2, 2, -1, 0, 0, 2], [2, 0, 0, 0, 2, -1, 2]], 4, low=-1.0)
+
+
+def sized_by_another(net):
+    """Sizes and margins that the model works out from a shape."""
+    x, sizes = image(net), net.op("SHAPE", net.input(3, 2), dtype=np.int32, OutType=2)
+    padded = net.op("PAD", x, net.op("PACK", [0, 0], sizes, [1, 0], [0, 0], ValuesCount=4, Axis=0))
+    doubled = net.op("MUL", sizes, 2, FusedActivationFunction=0)
+    resized = net.op("RESIZE_BILINEAR", padded, doubled, AlignCorners=False)
+    return net.op("MEAN", resized, net.op("SLICE", sizes, [1], [1]), KeepDims=False)
 
 
 STEP = {"StrideH": 1, "StrideW": 2}
@@ -174,15 +215,69 @@ CASES = {
     "cast_to_half": (FLOAT, unary("CAST", dtype=np.float16)),
     "cast_to_boolean": (FLOAT, lambda net: net.op("CAST", integers(net, 20, low=-2, high=2), dtype=bool)),
     "cast_from_bytes": (FLOAT, lambda net: net.op("CAST", integers(net, 9, low=0, dtype=np.uint8), dtype=np.float32)),
+    "SELECT_V2": (ALL, lambda net: net.op("SELECT_V2", flags(net, 6, 1), image(net), net.input(4))),
+    "SELECT": (FLOAT, lambda net: net.op("SELECT", flags(net, 2, 7, 6, 4), image(net), image(net))),
+    "select_rows": (FLOAT, lambda net: net.op("SELECT", flags(net, 5), net.input(5, 5), net.input(5, 5))),
+    "WHERE": (FLOAT, lambda net: net.op("WHERE", flags(net, 4, 5), dtype=np.int64)),
+    "TOPK_V2": (BYTES, lambda net: net.op("TOPK_V2", ties(net, 3, 20), 5, dtype=[np.float32, np.int32])),
+    **{f"spectrum_{part}": (FLOAT, spectrum(part)) for part in ("COMPLEX_ABS", "REAL", "IMAG")},
+    "spectrum_cut": (FLOAT, spectrum("IMAG", (4, 8))),
+    **{name: (FLOAT, lambda net, name=name: net.op(name, ties(net, 30))) for name in ("ROUND", "SIGN", "ZEROS_LIKE")},
+    "ATAN2": (FLOAT, lambda net: net.op("ATAN2", image(net), image(net))),
+    "FLOOR_MOD": (FLOAT, lambda net: net.op("FLOOR_MOD", integers(net, 4, 5), [3, -3, 7, -1, 4])),
+    "ADD_N": (FLOAT, lambda net: net.op("ADD_N", image(net), image(net), image(net))),
+    "REDUCE_ANY": (FLOAT, lambda net: net.op("REDUCE_ANY", flags(net, 9, 2), [1], KeepDims=False)),
+    "REDUCE_ALL": (FLOAT, lambda net: net.op("REDUCE_ALL", flags(net, 2, 9), [0], KeepDims=True)),
+    **{
+        f"CUMSUM_{exclusive}_{reverse}": (FLOAT, unary("CUMSUM", -2, Exclusive=exclusive, Reverse=reverse))
+        for exclusive in (False, True)
+        for reverse in (False, True)
+    },
+    "FAKE_QUANT": (FLOAT, unary("FAKE_QUANT", Min=-1.1, Max=2.3, NumBits=5)),
+    "ONE_HOT": (FLOAT, lambda net: net.op("ONE_HOT", integers(net, 3, 4, low=-1, high=6), 5, 2.0, -1.0, Axis=1)),
+    "one_hot_scalar": (FLOAT, lambda net: net.op("ONE_HOT", net.input(values=np.int32(2)), 5, 1.0, 0.0, Axis=-1)),
+    "RANGE": (FLOAT, lambda net: net.op("RANGE", net.input(values=np.int32(9)), -4, -3)),
+    "range_of_floats": (FLOAT, lambda net: net.add(net.input(7), net.op("RANGE", 0.5, 2.1, 0.25))),
+    "BROADCAST_TO": (ALL, lambda net: net.op("BROADCAST_TO", net.input(3, 1), [2, 3, 4])),
+    "BROADCAST_ARGS": (FLOAT, lambda net: net.op("BROADCAST_ARGS", given(net, 4, 1, 3), given(net, 2, 1))),
+    "fill_computed": (FLOAT, lambda net: net.op("FILL", [2, 3], net.input(values=np.float32(1.5)))),
+    "gather_batches": (INT8, unary("GATHER", [[5, 0, 1], [2, 2, 3]], Axis=2, BatchDims=1)),
+    "SCATTER_ND": (FLOAT, lambda net: net.op("SCATTER_ND", [[1, 0], [0, 2], [1, 0]], net.input(3, 4), [2, 3, 4])),
+    "SPARSE_TO_DENSE": (
+        FLOAT,
+        lambda net: net.op("SPARSE_TO_DENSE", [[0, 1], [2, 0]], [3, 2], net.input(2), 7.0, ValidateIndices=False),
+    ),
+    "SEGMENT_SUM": (FLOAT, lambda net: net.op("SEGMENT_SUM", net.input(5, 3), given(net, 0, 0, 1, 2, 2))),
+    **{f"unsorted_{name}": (FLOAT, unsorted(name)) for name in ("SUM", "PROD", "MAX", "MIN")},
+    "DYNAMIC_UPDATE_SLICE": (
+        FLOAT,
+        lambda net: net.op("DYNAMIC_UPDATE_SLICE", net.input(4, 6), net.input(2, 3), given(net, 1, 5)),
+    ),
+    "suppression": (FLOAT, suppression("NON_MAX_SUPPRESSION_V4")),
+    "suppression_with_scores": (FLOAT, suppression("NON_MAX_SUPPRESSION_V5", 0.0)),
+    "soft_suppression": (FLOAT, suppression("NON_MAX_SUPPRESSION_V5", 0.25)),
+    "slice_by_offset": (FLOAT, unary("STRIDED_SLICE", [1, 3, 0, 2], [1, 2, 6, 1], [1] * 4, Offset=True)),
+    "slice_computed": (INT8, lambda net: net.op("SLICE", image(net), given(net, 1, 2, 0, 1), [1, -1, 3, 2])),
+    "strided_computed": (
+        INT8,
+        lambda net: net.op("STRIDED_SLICE", image(net), given(net, 1, 1), [2, 6], [1, 2], ShrinkAxisMask=1),
+    ),
+    "pad_computed": (INT8, lambda net: net.op("PAD", net.input(2, 3), given(net, [1, 0], [2, 1]))),
+    "tile_computed": (FLOAT, lambda net: net.op("TILE", net.input(2, 3), given(net, 2, 3))),
+    "reshape_computed": (FLOAT, lambda net: net.op("RESHAPE", image(net), given(net, 4, -1))),
+    "sized_by_another": (FLOAT, sized_by_another),
     "scalars": (FLOAT, scalars),
     "attention": (("float32", "float16"), attention),
+}
+SIZED_BY_VALUES = {"WHERE", "RANGE", "SEGMENT_SUM"} | {
+    f"{name}_computed" for name in ("slice", "strided", "pad", "tile", "reshape")
 }
 # Steps of error in kernels that interpolate in a table or keep 10 bits of a position.
 COARSE = {("TANH", "int16"): 2, ("resize_BILINEAR_13_False_True", "int8"): 2}
 
 
-def replayed(path, inputs):
-    graph = read_tflite(path)
+def replayed(path, inputs, shapes=None):
+    graph = read_tflite(path, shapes)
     real = [Tensor(x, layer.outputs[0]).real for x, layer in zip(inputs, graph.inputs, strict=True)]
     result = replay(graph, input_ports(graph, dict(enumerate(real))))
     assert not result.unsupported
@@ -209,3 +304,20 @@ def test_replay_agrees_with_litert(name, tmp_path):
             else:
                 steps = np.abs(ours.data.astype(int) - theirs).max()
                 assert steps <= (COARSE.get((name, precision), 1) if ours.info.quantization else 0), precision
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_shapes_follow_from_the_inputs(name, tmp_path):
+    """As in a model whose sizes are left to run time, every shape that an operator's output stores is all ones."""
+    net = Builder()
+    outputs = CASES[name][1](net)
+    path = net.save(tmp_path / "m.tflite", *(outputs if isinstance(outputs, list) else [outputs]))
+    expected = [values.shape or (1,) for values in litert(path, net.inputs())]
+    model = unpack(path.read_bytes())
+    main = model.subgraphs[0]
+    for tensor in (main.tensors[index] for op in main.operators for index in op.outputs):
+        tensor.shape, tensor.shapeSignature = [1] * len(tensor.shape), [-1] * len(tensor.shape)
+    path.write_bytes(pack(model))
+    declared = [info.known_shape for info in read_tflite(path).bound_infos("Output")]
+    assert declared == ([None] if name in SIZED_BY_VALUES else expected)
+    assert [tensor.shape for tensor in replayed(path, net.inputs())] == expected

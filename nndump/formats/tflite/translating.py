@@ -19,7 +19,7 @@ _FUSED = {0: None, 1: "RELU", 2: "RELU_N1_TO_1", 3: "RELU6"}
 _TAKES_COMPLEX = {"RFFT2D", "COMPLEX_ABS", "REAL", "IMAG", "RESHAPE", "SQUEEZE", "EXPAND_DIMS"}
 # These work on the stored integers and never look at the output's scale.
 _IGNORES_SCALE = {
-    *("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "REVERSE_V2", "TILE", "BROADCAST_TO", "MIRROR_PAD"),
+    *("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "REVERSE_V2", "TILE", "BROADCAST_TO", "PAD", "PADV2"),
     *("SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "GATHER", "GATHER_ND", "SPACE_TO_DEPTH", "DEPTH_TO_SPACE"),
     *("MAX_POOL_2D", "AVERAGE_POOL_2D", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"),
 }
@@ -83,6 +83,9 @@ def _understood(op: Operator) -> Translation:
     for slot, result in zip(slots, op.outputs, strict=False):
         if op.name in _IGNORES_SCALE:
             outputs[slot] = _at_scale_of(step.inputs[0].info, outputs[slot])
+        if op.name.startswith("PAD") and outputs[slot].quantization != result.info.quantization:
+            stored = Tensor.from_real([step.params["value"]], result.info).data  # The padding is at the output's scale.
+            step = replace(step, params={**step.params, "value": Tensor(stored, outputs[slot]).real.item()})
         followers.append(tuple(_followers(outputs[slot], result.layer_info, activation)))
     return Translation(step, tuple(outputs), tuple(followers), slots)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from nndump.core import Layer, NndumpError, Port, Tensor, TensorInfo
+from nndump.core import DataType, Layer, NndumpError, Port, Tensor, TensorInfo
 from nndump.core.graph import Operator as Origin
 from nndump.core.limits import MAX_NESTING
 from nndump.formats.tflite.decoding import Operator, Subgraph, Subgraphs
@@ -357,5 +357,7 @@ def _first_value(info: TensorInfo, first: Operand | None) -> Tensor | None:
         return Tensor(first.value.data, info) if first.value and first.info.dtype is info.dtype else None
     if not info.dtype or not info.known_shape:
         return None
-    zero = np.array(info.quantization.zero_point if info.quantization else 0).astype(info.dtype.numpy)
+    # LiteRT clears the bytes, and minds the zero point only of int8.
+    centred = info.quantization if info.dtype is DataType.QASYMM_S8 else None
+    zero = np.array(centred.zero_point if centred else 0).astype(info.dtype.numpy)
     return Tensor(np.broadcast_to(zero, info.known_shape), info)
