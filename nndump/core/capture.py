@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from nndump.core.display import Displayable
 from nndump.core.graph import Graph, Port
 from nndump.core.tensor import Tensor, TensorInfo
+from nndump.core.wording import count
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,13 @@ class Network:
 
 
 @dataclass(frozen=True, eq=False)
-class Capture:
+class Capture(Displayable):
     path: Path
     networks: tuple[Network, ...] = ()
     loose: tuple[StoredTensor, ...] = ()  # Tensors of no network: .npy and raw files, and unassigned layer values.
     problems: tuple[Problem, ...] = ()  # Those of no one network.
+
+    def __repr__(self) -> str:
+        requests = sum(not request.warmup for network in self.networks for request in network.requests)
+        held = count(len(self.networks), "network"), count(requests, "request"), count(len(self.loose), "other tensor")
+        return f"<Capture {self.path}: {', '.join(held)}>"

@@ -7,6 +7,7 @@ from functools import cached_property
 from types import EllipsisType
 from typing import Any, NamedTuple
 
+from nndump.core.display import Displayable
 from nndump.core.errors import NndumpError
 from nndump.core.tensor import Tensor, TensorInfo
 from nndump.core.wording import unfused
@@ -88,7 +89,7 @@ def strided_index(params: Mapping[str, Any]) -> tuple[slice | int | EllipsisType
     return tuple(index)
 
 
-class Graph:
+class Graph(Displayable):
     """Layers in an order in which they can run. Iterate over it, or index it by layer id."""
 
     def __init__(self, layers: Iterable[Layer], *, structure_only: bool = False) -> None:

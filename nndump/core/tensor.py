@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from nndump.core.display import Displayable
 from nndump.core.dtype import DataType
 from nndump.core.errors import NndumpError
 from nndump.core.wording import bracketed
@@ -97,7 +98,7 @@ class TensorInfo:
         return f"{text} ({self.quantization})" if self.quantization else text
 
 
-class Tensor:
+class Tensor(Displayable):
     """Stored values with their type. `np.asarray` gives the stored values, and `dequantize()` the real ones.
 
     Elements that the file lost are True in `missing`. They hold NaN, or 0 in an integer type, and are not data.

@@ -17,9 +17,10 @@ SUFFIXES = (".csv", ".tsv", ".txt")
 
 _SEPARATORS = str.maketrans(dict.fromkeys(',;[]{}"\t', " "))
 _NUMBER = re.compile(r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)", re.I | re.A)
-_COMMENT = re.compile(r"#.*|\Asep=.")
+# A spreadsheet's #DIV/0! stands for a value, so it is no comment.
+_COMMENT = re.compile(r"#(?![A-Z/0]{3,}[!?]|N/A).*|\Asep=.")
 _EMPTY_FIELD = re.compile(r"(?:^ *|[,;] *)[,;][ ,;]*[^\s,;]", re.M)
-_DECIMAL_COMMA = re.compile(r'^(?=.*[;\t]).*?(-?\d+,\d+)|"(-?\d+,\d+)"', re.M)
+_DECIMAL_COMMA = re.compile(r'^(?=.*[;\t]).*?(-?\d+,\d+)|"(-?\d+,\d[\d,.]*)"', re.M)
 _ROW_NUMBERS = ("", "index", "idx", "i", "id")  # What a column of row numbers is called. pandas leaves it unnamed.
 _SAMPLED = 4096
 _ALL_DIGITS = 9  # As many as tell any two float32 values apart.
@@ -83,7 +84,7 @@ def _refuse_ambiguity(path: Path, text: str) -> None:
     if "..." in text:
         raise FormatError(path, "leaves values out at '...', as a printed array does; save it with np.save.")
     if "," in text and any(mark in text for mark in ';\t"') and (match := _DECIMAL_COMMA.search(text)):
-        cause = f"{match[1] or match[2]} may be one number or two; save the file with decimal points."
+        cause = f"{match[1] or match[2]} may be one number or two; save the file with decimal points and no grouping."
         raise FormatError(path, cause, line(match))
     if "[" not in text and (match := _EMPTY_FIELD.search(text)):
         raise FormatError(path, "has an empty field, which would move the values after it; fill it in.", line(match))

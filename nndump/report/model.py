@@ -13,6 +13,10 @@ from nndump.report.terminal import filled_table, table, text
 
 
 def model_text(graph: Graph) -> RenderableType:
+    return Group(model_summary(graph), text(""), _layer_table(without_debug(graph)))
+
+
+def model_summary(graph: Graph) -> RenderableType:
     shown = without_debug(graph)
     facts = [count(len(shown), "layer"), count(len(graph.inputs), "input"), count(len(graph.outputs), "output")]
     weights = [tensor for layer in graph for tensor in layer.weights.values()]
@@ -27,7 +31,7 @@ def model_text(graph: Graph) -> RenderableType:
     ends = [(f"Input{index}", layer.name, graph.bound_info(layer)) for index, layer in enumerate(graph.inputs)]
     ends += [(f"Output{index}", layer.name, graph.bound_info(layer)) for index, layer in enumerate(graph.outputs)]
     bindings: list[RenderableType] = [text(""), table(("Tensor", "Name", "Type and shape"), ends)] if ends else []
-    return Group(*lines, *bindings, text(""), _layer_table(shown))
+    return Group(*lines, *bindings)
 
 
 def model_json(graph: Graph) -> dict[str, object]:

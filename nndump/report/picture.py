@@ -6,13 +6,14 @@ from pathlib import Path
 from rich.console import Group, RenderableType
 
 from nndump.analysis.results import Finding, Verdict
+from nndump.core.display import Displayable
 from nndump.core.wording import count
 from nndump.report.comparison_json import finding_json
 from nndump.report.terminal import text
 
 
 @dataclass(frozen=True)
-class Picture:
+class Picture(Displayable):
     output: Path
     layer_count: int  # How many were drawn.
     network: int | None = None

@@ -49,6 +49,8 @@ def test_titles_and_row_numbers_are_no_values(tmp_path, text):
         ("a.csv", "1,5;2,5\n", "1,5 may be one number or two"),
         ("a.csv", "1,2\n3,,4\n", "line 2: has an empty field"),
         ("a.csv", "1,2\n3,x4\n", "line 2: 'x4' is not a number"),
+        ("a.csv", '1,"1,270.5"\n', "1,270.5 may be one number or two"),
+        ("a.csv", "#DIV/0!,2\n3,4\n", "'#DIV/0!' is not a number"),
         ("a.csv", "1,300\n", "300 is not a QAsymmS8 value"),
         ("a.csv", "\n", "holds no values"),
         ("a.txt", str(np.zeros(2000, np.int8)), "leaves values out"),

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from nndump.core import Graph
+from nndump.core.display import Displayable
 from nndump.core.profile import Counter, Profile
 
 
@@ -75,7 +76,7 @@ class Regression:
 
 
 @dataclass(frozen=True, eq=False)
-class Timing:
+class Timing(Displayable):
     """Where the time goes. `profile` holds each run as it was read, and the rest sums up those after the warm-up."""
 
     profile: Profile = field(repr=False)
