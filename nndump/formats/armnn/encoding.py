@@ -1,6 +1,7 @@
 """Records to FlatBuffer bytes."""
 
-from typing import Any
+import re
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,11 +11,24 @@ from nndump.formats.armnn.schema import ENUMS, TABLES, UNIONS, Field, Record, fi
 _SLOT_WRITERS = {"?": "Bool", "b": "Int8", "i": "Int32", "I": "Uint32", "f": "Float32"}
 
 
-def encode(root: Record) -> bytes:
-    """Fields that a record lacks, or that have their default, are left out, as Arm NN leaves them."""
+class Foreign(NamedTuple):
+    """A layer of a release later than the schema. All but its base stays in the file that it came from."""
+
+    tag: int
+    base: Record
+    tables: dict[int, int]  # By field id: how far before the end of that file each starts.
+
+
+def encode(root: Record, source: bytes = b"") -> bytes:
+    """Fields that a record lacks, or that have their default, are left out, as Arm NN leaves them.
+
+    `source` is the file of any `Foreign` layers. It ends the result, so that distances from the end still hold.
+    """
     import flatbuffers
 
     builder = flatbuffers.Builder(2**16)
+    if source:
+        builder.CreateByteVector(source)
     builder.Finish(_table(builder, "SerializedGraph", root))
     return bytes(builder.Output())
 
@@ -27,7 +41,8 @@ def _table(builder: Any, name: str, record: Record) -> int:
     for field in given:
         value = record[field.name]
         if field.type in UNIONS:
-            builder.PrependUint8Slot(field.id - 1, UNIONS[field.type].index(value[0]), 0)
+            tag = value.tag if isinstance(value, Foreign) else UNIONS[field.type].index(value[0])
+            builder.PrependUint8Slot(field.id - 1, tag, 0)
         if children[field.name] is not None:
             builder.PrependUOffsetTRelativeSlot(field.id, children[field.name], 0)
         elif field.type == "Connection":
@@ -51,6 +66,12 @@ def _child(builder: Any, field: Field, value: Any) -> Any:
         for offset in reversed(offsets):
             builder.PrependUOffsetTRelative(offset)
         return builder.EndVector()
+    if isinstance(value, Foreign):
+        tables = {0: _table(builder, "LayerBase", value.base), **value.tables}
+        builder.StartObject(max(tables) + 1)
+        for number, offset in tables.items():
+            builder.PrependUOffsetTRelativeSlot(number, offset, 0)
+        return builder.EndObject()
     if field.type in UNIONS:
         return _table(builder, *value)
     if field.type in TABLES:
@@ -61,6 +82,8 @@ def _child(builder: Any, field: Field, value: Any) -> Any:
 def _number(field: Field, value: Any) -> Any:
     if field.type not in ENUMS:
         return value
+    if re.fullmatch(r"Unknown-?\d+", value):  # As the decoder names a later release's value.
+        return int(value.removeprefix("Unknown"))
     if value not in ENUMS[field.type]:
         raise NndumpError(f"an .armnn has no {field.type} called {value}.")
     return ENUMS[field.type].index(value)

@@ -1,0 +1,209 @@
+"""Edits a .tflite file's main subgraph. Operators that are not changed keep their tables, understood or not."""
+
+import struct
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from nndump.core import DataType, FormatError, Graph, Layer, Port, Tensor
+from nndump.core.ops import spec
+from nndump.formats.editing.editor import CannotEdit, Editor, Piece, bias_info
+from nndump.formats.editing.tflite_file import File, Operand, Operator, new_code, new_operand
+from nndump.formats.editing.tflite_layers import FUSABLE, Lowered, activation_name, lower
+from nndump.formats.editing.tflite_tables import Table, layout
+from nndump.formats.tflite.reader import read_with_ports
+
+
+class TfliteEditor(Editor):
+    def __init__(self, path: Path) -> None:
+        graph, ports = read_with_ports(path)
+        try:
+            self.file = File(path.read_bytes())
+        except (struct.error, ValueError, IndexError) as error:
+            raise FormatError(path, "an offset points outside the file, which is cut short or corrupt.") from error
+        self.ports = {self.file.operands[index]: port for index, port in ports.items()}
+        self.writers = {operand: op for op in self.file.operators for operand in op.outputs}
+        self._operands = {port: operand for operand, port in reversed(self.ports.items())}
+        positions = {layer.id: layer.operator.position for layer in graph if layer.operator}
+        super().__init__(path, graph, positions, self._operands)
+
+    def _running_order(self, layers: Mapping[int, Sequence[Layer]]) -> Iterable[int]:
+        return sorted(layers)
+
+    @property
+    def opaque(self) -> bool:
+        custom = any("CustomOptions" in op.table.fields for op in self.file.operators)
+        return custom or self.file.needs_source(self.file.operators)
+
+    def cut(self, pieces: Sequence[Piece]) -> bytes:
+        inputs: list[Operand] = []
+        operators, outputs = [], []
+        for piece in pieces:
+            # A tensor at which one piece ends and the next starts must be two tensors.
+            own = {port: self._copy(self._operands[port]) for port in piece.inputs}
+            copies = {operand: own[port] for operand, port in self.ports.items() if port in own}
+            for op in self.with_suppliers([self.file.operators[position] for position in piece.positions], copies):
+                copies |= {operand: self._copy(operand) for operand in op.outputs}
+                operators.append(op.rewired(copies))
+            inputs += own.values()
+            outputs += [copies[self._operands[port]] for port in piece.outputs]
+        return self.file.write(inputs, operators, outputs)
+
+    def _copy(self, operand: Operand) -> Operand:
+        """Files may store stale shapes, which a runtime corrects from the model's inputs: those are cut away here."""
+        info = self.graph.info(self.ports[operand]) if operand in self.ports else None
+        if not info or not info.size or info.scalar or tuple(operand.table.fields.get("Shape", ())) == info.shape:
+            return replace(operand)
+        return replace(operand, table=operand.table.updated(Shape=np.array(info.shape, np.int32), ShapeSignature=None))
+
+    def with_suppliers(self, operators: Sequence[Operator], given: Iterable[Operand]) -> list[Operator]:
+        """These operators, those that unpack their weights or fetch their state, and any that sets the state up."""
+        supplied, chosen = set(given), set(operators)
+        for op in reversed(self.file.operators):
+            for operand in op.inputs if op in chosen else ():
+                if operand in self.writers and operand not in supplied:
+                    chosen.add(self.writers[operand])
+        if any(op.name == "VAR_HANDLE" for op in chosen):
+            chosen.update(op for op in self.file.operators if op.name == "CALL_ONCE")
+        return [op for op in self.file.operators if op in chosen]
+
+    def build(self, graph: Graph) -> bytes:
+        inputs = [new_operand(layer.name, layer.outputs[0]) for layer in graph.inputs]
+        lowering = _Lowering(self, graph, inputs, {})
+        operators = lowering.operators()
+        read = (operand for op in operators for operand in op.inputs)
+        suppliers = self.with_suppliers([self.writers[operand] for operand in read if operand in self.writers], ())
+        outputs = [lowering.operands[layer.inputs[0]] for layer in graph.outputs]
+        return self.file.write(inputs, [*suppliers, *operators], outputs)
+
+    def replace(self, replacements: Mapping[int, Graph]) -> bytes:
+        operators = []
+        for position, op in enumerate(self.file.operators):
+            if position not in replacements:
+                operators.append(op)
+                continue
+            graph = replacements[position]
+            inputs = [self._operands[port] for port in self.inputs_of(position)]
+            ends = zip(graph.outputs, self.outputs_of(position), strict=True)
+            outputs = {layer.inputs[0]: self._operands[port] for layer, port in ends}
+            operators += _Lowering(self, graph, inputs, outputs).operators()
+        read = {*self.file.outputs, *(operand for op in operators for operand in op.inputs)}
+        # Weights that were replaced need no longer be unpacked.
+        operators = [op for op in operators if op.name != "DEQUANTIZE" or not read.isdisjoint(op.outputs)]
+        return self.file.write(self.file.inputs, operators, self.file.outputs, same_interface=True)
+
+
+@dataclass(frozen=True)
+class _Template:
+    """The operator that a layer came from, and the layer as it then was."""
+
+    op: Operator
+    layer: Layer
+    fused: bool  # It has an activation.
+
+
+class _Lowering:
+    """Turns a graph into operators. An Activation that shares its producer's `operator` is fused into it."""
+
+    def __init__(
+        self, editor: TfliteEditor, graph: Graph, inputs: Sequence[Operand], outputs: Mapping[Port, Operand]
+    ) -> None:
+        self.editor = editor
+        self.graph = graph
+        self.operands = {Port(layer.id): operand for layer, operand in zip(graph.inputs, inputs, strict=True)}
+        self.operands |= outputs
+
+    def operators(self) -> list[Operator]:
+        fused = {layer.inputs[0].layer: layer for layer in self.graph if self._is_fused(layer)}
+        steps = (layer for layer in self.graph if layer.type not in ("Input", "Output", "Constant"))
+        return [self._operator(layer, fused.get(layer.id)) for layer in steps if not self._is_fused(layer)]
+
+    def _is_fused(self, layer: Layer) -> bool:
+        if layer.type != "Activation" or not layer.operator:
+            return False
+        return self.graph[layer.inputs[0].layer].operator == layer.operator
+
+    def _template(self, layer: Layer) -> _Template | None:
+        if not layer.operator:
+            return None
+        own = [each for each in self.editor.graph if each.operator == layer.operator]
+        if [each.type for each in own[1:]] not in ([], ["Activation"]):
+            raise CannotEdit(f"nndump cannot write a changed {layer.operator.name}")
+        op = self.editor.file.operators[layer.operator.position]
+        return _Template(op, own[0], len(own) > 1) if own[0].type == layer.type else None
+
+    def _operand(self, port: Port) -> Operand:
+        if port not in self.operands:
+            layer = self.graph[port.layer]
+            if layer.type == "Constant" and not layer.weights:
+                raise CannotEdit("nndump cannot read one of its constants")
+            value = layer.weights["value"] if layer.type == "Constant" else None
+            self.operands[port] = new_operand(layer.name, self.graph.info(port), value)
+        return self.operands[port]
+
+    def _operator(self, layer: Layer, activation: Layer | None) -> Operator:
+        last = activation or layer
+        outputs = [self._operand(Port(last.id, slot)) for slot in range(len(last.outputs))]
+        template = self._template(layer)
+        follows_shape = spec(layer).windowed or bool(layer.weights)
+        if template and not follows_shape and template.layer.params == layer.params:
+            op = replace(template.op, inputs=list(self._same_operands(layer, template)), outputs=outputs)
+        else:
+            op = self._lowered(layer, template, outputs)
+        code = FUSABLE.get(activation_name(activation)) if activation else 0
+        options = op.options
+        if isinstance(options, Table) and code is not None and _can_fuse(options):
+            return op.with_options(options.updated(FusedActivationFunction=code))
+        if activation or (template and template.fused and options is template.op.options):
+            raise CannotEdit("its activation cannot be changed")
+        return op
+
+    def _same_operands(self, layer: Layer, template: _Template) -> Iterator[Operand | None]:
+        """The template's, with the layer's inputs in place of those that it had. The rest are parameters."""
+        changed = dict(zip(template.layer.inputs, layer.inputs, strict=True))
+        for operand in template.op.inputs:
+            port = self.editor.ports.get(operand) if operand else None
+            yield self._operand(changed[port]) if port in changed else operand
+
+    def _lowered(self, layer: Layer, template: _Template | None, outputs: list[Operand]) -> Operator:
+        sources = [self.graph.info(port) for port in layer.inputs]
+        lowered = lower(layer, sources)
+        if template and template.op.name != lowered.name:
+            template = None
+        inputs = [self._lowered_operand(layer, lowered, slot, template) for slot in range(len(lowered.operands))]
+        op = Operator(lowered.name, new_code(lowered.name), Table("Operator"), inputs, outputs)
+        if template:
+            op = replace(template.op, inputs=inputs, outputs=outputs)
+        if not lowered.options_kind:
+            return op.with_options(None)
+        if op.options is not None and not isinstance(op.options, Table):
+            raise CannotEdit("it has options that are newer than nndump")
+        options = (op.options or Table(lowered.options_kind)).updated(**lowered.options)
+        if lowered.paddings and not (template and options.fields.get("Padding", 0) in lowered.paddings):
+            options = options.updated(Padding=lowered.paddings[0])
+        if sources[0].dtype is DataType.FLOAT32:
+            options = options.updated(QuantizedBiasType=None)
+        return op.with_options(options)
+
+    def _lowered_operand(self, layer: Layer, lowered: Lowered, slot: int, template: _Template | None) -> Operand | None:
+        wanted = lowered.operands[slot]
+        if isinstance(wanted, int):
+            return self._operand(layer.inputs[wanted])
+        if wanted is None:
+            return self._no_bias(layer) if lowered.name != "FULLY_CONNECTED" else None
+        if template and any(wanted is held for held in template.layer.weights.values()):
+            return template.op.inputs[slot]  # As it is stored, which may be packed, sparse or in float16.
+        return new_operand("", wanted.info, wanted)
+
+    def _no_bias(self, layer: Layer) -> Operand:
+        """LiteRT's convolutions insist on one."""
+        source, weights = self.graph.info(layer.inputs[0]), layer.weights["weights"].info
+        zeros = np.zeros((weights.known_shape or ())[spec(layer).channel_axis])
+        bias = Tensor.from_real(zeros, bias_info(source, weights))
+        return new_operand("", bias.info, bias)
+
+
+def _can_fuse(options: Table) -> bool:
+    return any(field.name == "FusedActivationFunction" for field in layout(options.kind).values())
