@@ -9,8 +9,10 @@ from typing import Protocol
 import numpy as np
 
 from nndump.core import DataType, FloatArray, Graph, Layer, Port, Tensor, TensorInfo
-from nndump.core.ops import Rounding, moves_only, spec, sum_length
+from nndump.core.ops import RECURRENT, Rounding, moves_only, spec, sum_length
 from nndump.replay.executor import Finish, Kernel, Replay, as_declared, replay
+from nndump.replay.layers import KERNELS, compute
+from nndump.replay.layers.hybrid import as_rows
 from nndump.replay.rounding import rms, round_output, storage_type
 
 # Standard deviations, in steps of a quantized output. Requantizing in fixed point moves a value a fraction of a step.
@@ -88,6 +90,7 @@ class Jitter:
         self._random = np.random.default_rng(seed)
         self._strength = strength
         self._half = half
+        self._inner: list[FloatArray] = []  # For each output of the layer in hand.
 
     def noise(self, shape: tuple[int, ...]) -> FloatArray:
         """Normal noise. Drawing afresh would cost more than the convolutions, so it is a random window on a pool."""
@@ -106,7 +109,40 @@ class Jitter:
     def __call__(self, layer: Layer, slot: int, inputs: list[FloatArray], exact: FloatArray) -> FloatArray:
         if layer.type != "Constant":
             exact = exact + self._strength * self._error(layer, slot, inputs, exact)
+        if layer.type in RECURRENT or "input_quantization" in layer.params:
+            if slot == 0:
+                self._inner = self._inner_errors(layer, inputs)
+            exact = exact + self._inner[slot]
         return round_output(layer, slot, exact)
+
+    def _inner_errors(self, layer: Layer, inputs: list[FloatArray]) -> list[FloatArray]:
+        """For a layer that rounds on the way, which only running it again can follow to its outputs.
+
+        Each backend rounds the inputs of a dynamic-range layer in its own way, or not at all.
+        """
+        hybrid = "input_quantization" in layer.params
+        plain = replace(
+            layer, params={key: value for key, value in layer.params.items() if key != "input_quantization"}
+        )
+        x = inputs[0] + self._eight_bits(layer, inputs[0]) if hybrid else inputs[0]
+
+        def store(slot: int, state: FloatArray) -> FloatArray:
+            error = self._strength * self._error(layer, slot, inputs, state)
+            return round_output(layer, slot, state + error + (self._eight_bits(layer, state) if hybrid else 0))
+
+        if layer.type in RECURRENT:
+            otherwise = KERNELS[layer.type](plain, x, *inputs[1:], store=store)
+        else:
+            otherwise = compute(plain, [x, *inputs[1:]])
+        pairs = zip(otherwise, compute(layer, inputs), strict=True)
+        return [np.nan_to_num(one - other, posinf=0.0, neginf=0.0) for one, other in pairs]
+
+    def _eight_bits(self, layer: Layer, values: FloatArray) -> FloatArray:
+        """The error of rounding each row to 8 bits of its own range. Zeros stay exact."""
+        rows = as_rows(layer, values)
+        step = np.abs(rows).max(axis=1, keepdims=True) / 127
+        error = self._strength * _WHOLE_STEPS * step * (rows != 0) * self.noise(rows.shape)
+        return np.asarray(error.reshape(values.shape))
 
     def _error(self, layer: Layer, slot: int, inputs: list[FloatArray], exact: FloatArray) -> FloatArray | float:
         dtype, quantization = storage_type(layer, slot), layer.outputs[slot].quantization

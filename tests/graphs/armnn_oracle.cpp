@@ -38,8 +38,19 @@ int main(int argc, char** argv) {
         inputs.push_back({index, armnn::ConstTensor(runtime->GetInputTensorInfo(id, index), buffers.back().data())});
     }
     if (inputs.empty()) return 0;
-    const armnn::TensorInfo info = runtime->GetOutputTensorInfo(id, 0);
-    std::string output(info.GetNumBytes(), '\0');
-    if (runtime->EnqueueWorkload(id, inputs, {{0, armnn::Tensor(info, &output[0])}}) != armnn::Status::Success) return 1;
-    std::ofstream(directory + "output0.raw", std::ios::binary) << output;
+    armnn::OutputTensors outputs;
+    for (int index = 0;; ++index) {
+        armnn::TensorInfo info;
+        try {
+            info = runtime->GetOutputTensorInfo(id, index);
+        } catch (const armnn::InvalidArgumentException&) {
+            break;
+        }
+        outputs.push_back({index, armnn::Tensor(info, &buffers.emplace_back(info.GetNumBytes(), '\0')[0])});
+    }
+    if (runtime->EnqueueWorkload(id, inputs, outputs) != armnn::Status::Success) return 1;
+    for (const auto& [index, tensor] : outputs) {
+        std::ofstream file(directory + "output" + std::to_string(index) + ".raw", std::ios::binary);
+        file.write(static_cast<const char*>(tensor.GetMemoryArea()), tensor.GetNumBytes());
+    }
 }

@@ -1,8 +1,6 @@
 """Debian's Arm NN 20.08 loads, rewrites, optimizes and runs what nndump writes."""
 
-import shutil
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,16 +14,6 @@ from nndump.replay.executor import input_ports, replay
 from tests.graphs.nets import WINDOW, Net, describe
 
 BYTES = TensorInfo((1, 4, 6, 3), DataType.QASYMM_U8, Quantization.per_tensor(0.5, 100))
-
-
-@pytest.fixture(scope="session")
-def oracle(tmp_path_factory):
-    if not (shutil.which("g++") and Path("/usr/include/armnnDeserializer").is_dir()):
-        pytest.skip("needs g++ and Debian's libarmnn-dev")
-    program = tmp_path_factory.mktemp("oracle") / "oracle"
-    source = Path(__file__).with_name("armnn_oracle.cpp")
-    subprocess.run(["g++", "-w", source, "-o", program, "-larmnn", "-larmnnSerializer"], check=True)
-    return program
 
 
 def run(oracle, net, folder, *flags):

@@ -3,6 +3,7 @@
 import numpy as np
 
 from nndump.core import Array, FloatArray, Layer
+from nndump.core.ops import spec
 from nndump.replay.layers.base import choose
 
 
@@ -23,10 +24,18 @@ def _asymmetric(rows: Array) -> tuple[Array, Array]:
     return _nearest(zero_point + rows * (1 / scale)).clip(-128, 127) - zero_point, scale
 
 
-def as_multiplied(layer: Layer, x: FloatArray, row: int) -> FloatArray:
-    """The values that the weights meet. Each run of `row` elements has a scale of its own."""
+def as_rows(layer: Layer, x: FloatArray) -> FloatArray:
+    """With one row for each run of values that share a scale: an image, or a vector that is multiplied."""
+    if spec(layer).windowed:
+        return x.reshape(len(x), -1)
+    flattens = layer.type == "FullyConnected" and "weights" in layer.weights
+    return x.reshape(-1, layer.weights["weights"].shape[1] if flattens else x.shape[-1])
+
+
+def as_multiplied(layer: Layer, x: FloatArray) -> FloatArray:
+    """The values that the weights meet."""
     if "input_quantization" not in layer.params:
         return x
     quantize = choose(layer, "input_quantization", {"Symmetric": _symmetric, "Asymmetric": _asymmetric})
-    steps, scale = quantize(x.reshape(-1, row).astype(np.float32))  # Kernels do this in float32, which decides ties.
+    steps, scale = quantize(as_rows(layer, x).astype(np.float32))  # Kernels do this in float32, which decides ties.
     return np.where(scale == 0, 0.0, steps * scale.astype(np.float64)).reshape(x.shape)

@@ -54,7 +54,7 @@ def _misfit(weights: FloatArray, x: FloatArray) -> UnsupportedLayer:
 
 def _samples(layer: Layer, x: FloatArray) -> FloatArray:
     """A convolution's input, as NHWC."""
-    return as_multiplied(layer, image(layer, x), math.prod(x.shape[1:]))
+    return as_multiplied(layer, image(layer, x))
 
 
 def _patches(layer: Layer, x: FloatArray, kernel: tuple[int, ...], channels_out: int) -> FloatArray:
@@ -164,7 +164,7 @@ def fully_connected(layer: Layer, x: FloatArray, *computed: FloatArray) -> Float
     keeps_rank = declared is not None and len(declared) != 2  # TFLite's keep_num_dims.
     shape = (*x.shape[:-1], len(weights)) if keeps_rank else (x.size // weights.shape[1], len(weights))
     expect(layer, shape)
-    x = as_multiplied(layer, x, weights.shape[1])
+    x = as_multiplied(layer, x)
     return _biased(x.reshape(-1, weights.shape[1]) @ weights.T, bias).reshape(shape)
 
 
@@ -188,7 +188,7 @@ def batch_matmul(layer: Layer, x: FloatArray, y: FloatArray) -> FloatArray:
     x, y = matmul_operand(layer, x, "x"), matmul_operand(layer, y, "y")
     require(x.shape[-1] == y.shape[-2], "its matrices have different inner sizes")
     expect(layer, (*np.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1]))
-    return as_multiplied(layer, x, x.shape[-1]) @ y
+    return as_multiplied(layer, x) @ y
 
 
 KERNELS: dict[str, Kernel] = {

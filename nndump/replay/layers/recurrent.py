@@ -45,7 +45,7 @@ def _activation(layer: Layer) -> Callable[[FloatArray], FloatArray]:
 
 
 def _product(layer: Layer, x: FloatArray, name: str) -> FloatArray:
-    return as_multiplied(layer, x, x.shape[-1]) @ weight(layer, name).T
+    return as_multiplied(layer, x) @ weight(layer, name).T
 
 
 def _clipped(x: FloatArray, limit: float) -> FloatArray:
