@@ -104,3 +104,63 @@ def test_profile_reads_what_run_writes(cli, tmp_path):
     assert cli("run", float_run / "0_network.armnn", "--input", float_run, "-o", tmp_path, "--profile").exit_code == 0
     timing = nndump.profile(tmp_path)
     assert (timing.runs, timing.joined_by, timing.macs) == (3, "guid", nndump.profile(float_run).macs)
+
+
+def names(profiler):
+    return [([span.name for span in run.layers], run.incomplete) for run in profiler.result().runs]
+
+
+def test_switched_off_it_touches_nothing():
+    readings = []
+    profiler = nndump.Profiler(enabled=False, clock=lambda: readings.append(0) or len(readings), accelerator=object())
+
+    @profiler.span("work", accelerated=False)
+    def work():
+        profiler.count("calls")
+
+    with profiler.run(), profiler.span("outer"):
+        work()
+    assert (len(readings), names(profiler), profiler.dropped) == (1, [], 0)
+    profiler.enabled = True
+    work()
+    work()
+    assert names(profiler) == [(["work"], False)] * 2
+
+
+def test_a_run_that_is_recorded_in_part_says_so():
+    profiler = nndump.Profiler()
+    for first, second in ((True, False), (False, True), (True, True)):
+        profiler.enabled = first
+        with profiler.run():
+            with profiler.span("a"):
+                pass
+            profiler.enabled = second
+            with profiler.span("b"):
+                pass
+    assert names(profiler) == [(["a"], True), (["b"], True), (["a", "b"], False)]
+
+
+def test_keeping_the_last_drops_whole_runs(tmp_path):
+    profiler = nndump.Profiler(max_events=7, keep="last")
+    for number in range(10):
+        with profiler.run(), profiler.span("a"), profiler.span("b"):
+            profiler.count("number", number)
+    profiler.save(tmp_path / "x.json")
+    timing = nndump.profile(tmp_path / "x.json")
+    assert [run.layers[1].counters[0].value for run in timing.profile.runs] == [8, 9]
+    assert (profiler.dropped, timing.incomplete, "kept the last, dropping 24" in timing.warnings[0]) == (
+        24,
+        False,
+        True,
+    )
+
+
+def test_keeping_the_last_of_one_long_run():
+    profiler = nndump.Profiler(max_events=4, keep="last")
+    with profiler.run(), profiler.span("outer"):
+        for number in range(10):
+            with profiler.span(f"{number}"):
+                pass
+    assert (names(profiler), profiler.dropped) == ([(["outer", "outer/8", "outer/9"], True)], 8)
+    with pytest.raises(nndump.NndumpError, match="'first' or 'last'"):
+        nndump.Profiler(keep="newest")

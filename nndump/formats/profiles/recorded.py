@@ -21,11 +21,15 @@ def recorded_run(tree: Span, *, warmup: bool, incomplete: bool) -> Run:
     return Run(layers, tree.counters, tree.value, warmup=warmup, incomplete=incomplete, tree=tree)
 
 
-def recorded_profile(runs: list[Run], max_events: int, dropped: int) -> Profile:
+def recorded_profile(runs: list[Run], max_events: int, dropped: int, keep: str) -> Profile:
     if not dropped:
         return Profile(NAME, "us", tuple(runs))
-    warning = f"the buffer of {count(max_events, 'event')} was full, and {dropped:,} more were lost; raise max_events."
-    return Profile(NAME, "us", tuple(runs), {"overflow": {"max_events": max_events, "count": dropped}}, (warning,))
+    overflow: dict[str, Any] = {"max_events": max_events, "count": dropped}
+    loss = f"{dropped:,} more were lost; raise max_events"
+    if keep == "last":
+        overflow["keep"], loss = keep, f"kept the last, dropping {dropped:,}"
+    warning = f"the buffer of {count(max_events, 'event')} was full, and {loss}."
+    return Profile(NAME, "us", tuple(runs), {"overflow": overflow}, (warning,))
 
 
 def _flattened(span: Span, prefix: str) -> Iterator[Span]:
@@ -66,7 +70,8 @@ def _read(source: Source) -> Profile:
             for run in document["runs"]
         ]
         overflow = document.get("overflow", {"max_events": 0, "count": 0})
-        return recorded_profile(runs, int(_number(overflow["max_events"])), int(_number(overflow["count"])))
+        most, dropped = int(_number(overflow["max_events"])), int(_number(overflow["count"]))
+        return recorded_profile(runs, most, dropped, overflow.get("keep", "first"))
     except json.JSONDecodeError as error:
         raise FormatError(source.path, "is cut short or damaged; record it again.", f"line {error.lineno}") from error
     except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
