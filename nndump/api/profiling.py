@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 
 from nndump.analysis.timing.changes import compare, same_network
+from nndump.analysis.timing.model_costs import model_costs
 from nndump.analysis.timing.results import Timing
 from nndump.analysis.timing.summary import analyse
 from nndump.capture.directory import read_networks
@@ -16,7 +17,7 @@ from nndump.capture.names import Kind, NetworkFile, parse_name
 from nndump.capture.profiler import Profiler
 from nndump.core import Graph, Network, NndumpError
 from nndump.core.wording import ranges
-from nndump.formats.models import read_graph
+from nndump.formats.models import MODEL_SUFFIXES, read_graph
 from nndump.formats.profiles.reading import read_profile
 
 Source = str | PathLike[str] | Profiler
@@ -33,6 +34,8 @@ def profile(
     fail_over: float | None = None,
 ) -> Timing:
     """Time for each layer, from a profiler's log, a dump directory or a Profiler.
+
+    Given a model alone, it counts each layer's MACs and bytes instead.
 
     `model` is an .armnn, .dot or .tflite file; a dump directory's own is used without it. `network` chooses one of a
     directory's networks. `clock` is in hertz, or text such as "500MHz", and turns cycles or ticks into time.
@@ -83,6 +86,12 @@ class _Reader:
         path = Path(source)
         if path.is_dir():
             return self.network(_chosen(path, _profiled_networks(path), number))
+        if path.suffix.lower() in MODEL_SUFFIXES and self.format is None:
+            if self.model:
+                raise NndumpError(
+                    f"{path}: is a model, and so is --model; give the profiler's log, or the model alone."
+                )
+            return model_costs(read_graph(path), path)
         if network := _network_of(path):
             return self.network(network)
         return analyse(read_profile(path, self.format, self.model), self.model, clock=self.clock)

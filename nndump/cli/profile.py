@@ -44,8 +44,8 @@ def command(
 ) -> None:
     """Show where the time goes, layer by layer.
 
-    SRC is a dump directory, or what Arm NN, Ethos-U, TFLite Micro, MLTK, CHaiDNN, benchmark_model or nndump's
-    Profiler wrote.
+    SRC is a dump directory, or what Arm NN, Ethos-U's tools, Vela, TFLite Micro, MLTK, CHaiDNN, benchmark_model or
+    nndump's Profiler wrote. A .tflite or .armnn model alone gives each layer's MACs and bytes.
 
     Exit status: 1 past --fail-over; 2 on an error, or if --fail-over has no complete run to judge.
     """

@@ -8,6 +8,9 @@ from typing import Any
 PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 """The units of time. The others, `cycles` and `ticks`, become time only with a clock."""
 
+WORK = ("MACs", "ops")
+"""The units of a profile that counts arithmetic, and has timed nothing."""
+
 
 @dataclass(frozen=True)
 class Counter:
@@ -18,6 +21,7 @@ class Counter:
     unit: str = "events"
     slot: int | None = None  # This and the next are for a PMU's counters.
     event: int | None = None
+    statistics: Mapping[str, float] = field(default_factory=dict, compare=False)  # Where `value` is a mean.
 
 
 @dataclass(frozen=True)
@@ -75,3 +79,5 @@ class Profile:
     details: Mapping[str, Any] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     path: Path | None = None
+    cycles_of: str = ""  # CPU, NPU or accelerator: whose clock the cycles are of, where the source says.
+    estimated: bool = False  # By a compiler or a simulator, and not measured.

@@ -79,7 +79,9 @@ def _layer_times(timing: Timing) -> Table:
         vars(row) | _time_cells(row.time, timing) | {f"counter {each.name}": each.value for each in row.counters}
         for row in timing.layers
     )
-    return Table.of((*identity, *_TIME_COLUMNS, *work, *counters), records)
+    rare = ("weight_bytes", "activation_bytes", "limited_by")
+    stated = [name for name in rare if any(getattr(row, name) is not None for row in timing.layers)]
+    return Table.of((*identity, *_TIME_COLUMNS, *work, *stated, *counters), records)
 
 
 def _group_times(timing: Timing, groups: Iterable[GroupTime]) -> Table:

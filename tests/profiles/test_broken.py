@@ -11,10 +11,18 @@ from nndump.report.profile.document import profile_json
 from nndump.report.profile.text import profile_text
 from tests.profiles.logs import DATA, values
 
-LOGS = sorted(p for p in DATA.glob("*/*") if p.suffix in (".log", ".txt", ".csv") or p.name == "legacy.json")
+LOGS = sorted(
+    p
+    for p in DATA.glob("*/*")
+    if p.suffix in (".log", ".txt", ".csv") or p.name in ("legacy.json", "mixed_ops_report.json")
+)
 WRITTEN = {
     "events.csv": b'"Event","Tag","Ticks"\r\n0,CONV_2D,1234\r\n1,ADD,567\r\n',
     "tags.csv": b'"Unique Tag","Total ticks"\r\nCONV_2D, 1234\r\nADD, 567\r\n"total number of ticks", 1801\r\n',
+    "nxp.log": b"loop 1: \r\nCONV_2D took 1234 us\r\nADD took 567 us\r\nrun ms: 1.801000 index 5, score: 0.1 \r\n",
+    "top.txt": b"==== Top by Computation Time =====\n"
+    b"[node type] [first] [avg ms] [%] [cdf%] [mem KB] [times called] [Name]\n"
+    b"CONV_2D 5.100 5.125 50.000% 50.000% 0.000 12 [a]:1\nMEAN 3.100 3.125 30.000% 80.000% 0.000 1 [b]:2\n",
 }
 CONTENTS = {path.name: path.read_bytes() for path in LOGS} | WRITTEN
 
@@ -46,7 +54,9 @@ def test_a_cut_log_yields_no_false_measurement(read, name):
             timing = read(CONTENTS[name][:cut])
         except NndumpError:
             continue
-        assert measurements(timing) <= true, cut
+        # Where a name ends the line, a cut in it cannot be told from a paste without its last line ending.
+        for found, value in measurements(timing) - true:
+            assert any(value == other and whole_name.startswith(found) for whole_name, other in true), (cut, found)
 
 
 @pytest.mark.parametrize("name", CONTENTS)

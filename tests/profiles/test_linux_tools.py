@@ -127,12 +127,10 @@ def test_chaidnn_other_forms(read):
     assert read("[PERFM] Performance : 12.5 Images/second\n").profile.runs[0].totals == {"images_per_second": 12.5}
 
 
-def test_chaidnn_csv_from_a_spreadsheet(read):
-    for row in ('"a,b"," 1.5"', "a,b;1.5;", "a,b\t1.5", "a,b,,1.5"):
-        (layer,) = read(f"layer_name; latency\n{row}\n").layers
+def test_chaidnn_names_with_commas(read):
+    for table in ('layer_name,latency\n"a,b"," 1.5"', "layer_name, latency\na,b, 1.5", "layer_name;latency;\na,b;1,5;"):
+        (layer,) = read(f"{table}\n").layers
         assert (layer.name, layer.time.median) == ("a,b", 1.5)
-    with pytest.raises(FormatError, match="line 2: has a decimal comma"):
-        read("layer_name; latency\na;1,5\n")
 
 
 def benchmark(*rows, start=False):

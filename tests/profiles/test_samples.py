@@ -13,9 +13,12 @@ SYSTEMS = (
     "ethosu_eventrecorder",
     "ethosu_layer",
     "ethosu_runner",
+    "mlek",
     "mltk_device",
+    "mltk_host",
     "tflite_benchmark",
     "tflm",
+    "vela",
 )
 
 
@@ -46,8 +49,8 @@ def test_sample(cli, path):
 
 def test_shared_samples(cli, shared):
     paths = [path for system in SYSTEMS for path in (shared / "profiles" / system).glob("*.expected.json")]
-    paths = [path for path in paths if not path.name.startswith(("litert", "conv2"))]
-    assert len(paths) >= 15
+    paths = [path for path in paths if not path.name.startswith("conv2")]
+    assert len(paths) >= 25
     for path in paths:
         check_sample(cli, path)
 
@@ -109,16 +112,3 @@ def test_real_profiles_join_their_graphs(shared):
 def test_pyarmnn_mock_profile(shared):
     timing = nndump.profile(shared / "public" / "pyarmnn_testdata" / "mock_profile_out.json")
     assert [layer.backend for layer in timing.layers] == ["CpuRef", "CpuAcc", "GpuAcc", "EthosNAcc"]
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "mlek/full_stats.log",
-        "vela/v5_2_tiny_per-layer.csv",
-        "tflite_benchmark/litert_summary.txt",
-        "mltk_host/tiny_mvp_report.txt",
-    ],
-)
-def test_other_systems_are_refused_rather_than_misread(cli, shared, name):
-    assert cli("profile", shared / "profiles" / name).exit_code == 2

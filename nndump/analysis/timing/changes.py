@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from difflib import SequenceMatcher
 
+from nndump.analysis.timing.npu import like_with_like
 from nndump.analysis.timing.results import Change, LayerTime, Regression, Spread, Timing
 from nndump.core import NndumpError
 from nndump.core.profile import PER_SECOND
@@ -12,17 +13,17 @@ from nndump.core.profile import PER_SECOND
 
 def compare(timing: Timing, baseline: Timing, fail_over: float | None) -> Timing:
     """`timing` with its changes since `baseline`, in its own unit."""
-    for side in (timing, baseline):
+    now, then, notes = like_with_like(timing, baseline)
+    for side in (now, then):
         if side.total is None or not side.total.high:
             raise NndumpError(f"{side.profile.path or 'the profile'}: holds no time to compare.")
-    scale = _scale(timing, baseline)
-    # Without layers on one side, only the totals that the sources report are alike.
-    bare = not (timing.layers and baseline.layers) and timing.reported and baseline.reported
-    before, after = (side.reported if bare else side.total for side in (baseline, timing))
+    scale = _scale(now, then)
+    # Without layers on one side, only the totals are alike: those that the sources report, if both do.
+    bare = not (now.layers and then.layers)
+    reported = bare and now.reported and then.reported
+    before, after = (side.reported if reported else side.total for side in (then, now))
     total = _change("total", before, after, scale)
-    changes = [
-        _change(label, old, new, scale) for label, old, new in _pairs(baseline.layers, timing.layers) if not bare
-    ]
+    changes = [] if bare else [_change(label, old, new, scale) for label, old, new in _pairs(then.layers, now.layers)]
     regression = Regression(
         baseline.profile,
         total,
@@ -30,8 +31,11 @@ def compare(timing: Timing, baseline: Timing, fail_over: float | None) -> Timing
         fail_over,
         failed=fail_over is not None and (total.percent or 0) > fail_over,
         incomplete=timing.incomplete or baseline.incomplete,
+        npu_only=now is not timing or then is not baseline,
     )
-    return replace(timing, against=regression, warnings=tuple(dict.fromkeys(timing.warnings + baseline.warnings)))
+    return replace(
+        timing, against=regression, warnings=tuple(dict.fromkeys(timing.warnings + baseline.warnings + notes))
+    )
 
 
 def same_network(one: Timing, other: Timing) -> bool:
@@ -45,12 +49,11 @@ def same_network(one: Timing, other: Timing) -> bool:
 def _scale(timing: Timing, baseline: Timing) -> float:
     now, then = timing.profile, baseline.profile
     if timing.unit != baseline.unit and not (timing.unit in PER_SECOND and baseline.unit in PER_SECOND):
+        advice = "pass --clock to turn both into time" if timing.timed and baseline.timed else "compare like with like"
+        raise NndumpError(f"{now.path} is in {timing.unit} and {then.path} in {baseline.unit}; {advice}.")
+    if timing.unit == "cycles" and {now.cycles_of, then.cycles_of} == {"accelerator", "CPU"}:
         raise NndumpError(
-            f"{now.path} is in {timing.unit} and {then.path} in {baseline.unit}; pass --clock to turn both into time."
-        )
-    if now.unit == then.unit == "cycles" and [now.format, then.format].count("ethosu-runner") == 1:
-        raise NndumpError(
-            f"one of {now.path} and {then.path} counts the NPU's cycles and one the CPU's; compare like with like."
+            f"{now.path} counts {now.cycles_of} cycles and {then.path} {then.cycles_of} cycles; compare like with like."
         )
     return PER_SECOND.get(timing.unit, 1) / PER_SECOND.get(baseline.unit, 1)
 

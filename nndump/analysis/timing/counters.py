@@ -16,7 +16,7 @@ def median_counters(runs: Iterable[Iterable[Counter]]) -> tuple[Counter, ...]:
     values: dict[Counter, list[float]] = defaultdict(list)
     for counters in runs:
         for counter in counters:
-            values[replace(counter, value=0)].append(counter.value)
+            values[replace(counter, value=0, statistics={})].append(counter.value)
     return tuple(replace(counter, value=statistics.median(seen)) for counter, seen in values.items())
 
 
@@ -28,7 +28,8 @@ def pmu_figures(
     macs: int | None,
 ) -> dict[str, float]:
     """Only what the counters that were enabled allow. `cycles` and `clock` are the NPU's."""
-    counts = {counter.name: counter.value for counter in counters}
+    # The evaluation kit writes `NPU ACTIVE` and `NPU AXI0_RD_DATA_BEAT_RECEIVED`.
+    counts = {each.name.replace("NPU ACTIVE", "NPU_ACTIVE").removeprefix("NPU "): each.value for each in counters}
     cycles = cycles or counts.get("CYCLE")
     active = counts.get("NPU_ACTIVE")
     figures: dict[str, float] = {}

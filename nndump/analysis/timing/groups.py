@@ -31,11 +31,22 @@ def group_times(
     }
     whole = sum(time.median for time in sums.values() if time)
     groups = [
-        GroupTime(name, len(group), time, time.median / whole if whole else None, sum_known(row.macs for row in group))
+        GroupTime(
+            name,
+            _nodes(group, runs[0]),
+            time,
+            time.median / whole if whole else None,
+            sum_known(row.macs for row in group),
+        )
         for name, group in members.items()
         if (time := sums[name])
     ]
     return _slowest_first(groups) if any(names) else ()
+
+
+def _nodes(rows: Sequence[LayerTime], run: Run) -> int:
+    """A row of a table by type says how many it stands for."""
+    return sum(run.layers[row.index].details.get("count", 1) for row in rows)
 
 
 def sum_known(values: Iterable[int | None]) -> int | None:

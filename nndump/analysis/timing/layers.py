@@ -37,7 +37,8 @@ def layer_times(
     for index, (column, time) in enumerate(zip(columns, times, strict=True)):
         span, (layers, node) = column[0], join.matches[index] if join else Match()
         named = node or (layers[0] if layers else None)
-        cost = total_cost(graph, layers) if graph and layers else None
+        # Vela splits an operator into rows, each with its own MACs.
+        cost = total_cost(graph, layers) if graph and layers and "npu_op" not in span.details else None
         macs, ops = cost or (span.details.get("macs"), span.details.get("ops"))
         last = layers[-1] if layers and layers[-1].outputs else node
         kind = _type(span, Match(layers, node))
@@ -61,6 +62,9 @@ def layer_times(
                 macs=macs,
                 ops=ops,
                 counters=median_counters(each.counters for each in column),
+                weight_bytes=span.details.get("weight_bytes"),
+                activation_bytes=span.details.get("activation_bytes"),
+                limited_by=span.details.get("limited_by"),
                 **units.rates(macs, time),
             )
         )
@@ -83,4 +87,9 @@ def _label(span: Span, match: Match) -> str:
     if match.node:
         return f"copy of {match.node.label}" if match.node.type in ("Input", "Output") else match.node.label
     # A list of outputs or a buffer's slot does not say what the operator is.
-    return f"{_type(span, match)} {span.name}".lstrip() if span.name[:1] in "[#" else span.name
+    if span.name[:1] in "[#":
+        return f"{_type(span, match)} {span.name}".lstrip()
+    # Nor does a tensor's name, which is all that a model and Vela give.
+    kind = span.details.get("npu_op", span.details.get("op", span.name))
+    kind = span.type if kind == "Passthrough" else kind
+    return span.name if span.name == kind or span.backend == "delegate" else f"{kind} {span.name}"

@@ -1,11 +1,13 @@
 """The result of `profile`. Every duration is in `Timing.unit`."""
 
+import collections
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from nndump.core import Graph
 from nndump.core.display import Displayable
-from nndump.core.profile import Counter, Profile
+from nndump.core.profile import WORK, Counter, Profile
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class LayerTime:
     backend: str  # Empty if unknown.
     role: str  # compute, copy, conversion, debug, wait or enclosing.
     time: Spread | None  # None if no run measured it.
-    share: float | None  # Of `Timing.sum_of_medians`, from 0 to 1.
+    share: float | None  # Of `Timing.sum_of_medians`, or of the whole run where the profile is a known part of it.
     warmup: float | None = None
     waiting: float = 0  # For the GPU. It is part of `time` only where the role is `wait`.
     layer_id: int | None = None  # In `Timing.graph`: the layer whose output this computes.
@@ -38,6 +40,9 @@ class LayerTime:
     macs_per_second: float | None = None
     macs_per_cycle: float | None = None
     counters: tuple[Counter, ...] = ()  # Medians.
+    weight_bytes: int | None = None  # This and the next are known in the profile of a model alone.
+    activation_bytes: int | None = None  # Of its outputs.
+    limited_by: str | None = None  # Vela's estimate: compute, or the memory whose accesses take longest.
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,7 @@ class Regression:
     fail_over: float | None = None
     failed: bool = False  # The total grew by more than `fail_over` percent.
     incomplete: bool = False  # One side has no whole run, so its total is only a part.
+    npu_only: bool = False  # Only the NPU's part of each side is compared.
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,9 +106,30 @@ class Timing(Displayable):
     derived: Mapping[str, float] = field(default_factory=dict)  # Rates, and what follows from a PMU's counters.
     clock_hz: float | None = None
     graph: Graph | None = None
-    joined_by: str | None = None  # guid, order or index; None if the layers are not joined to `graph`.
+    joined_by: str | None = None  # guid, order, index or name; None if the layers are not joined to `graph`.
     against: Regression | None = None
     warnings: tuple[str, ...] = ()
+    npu: Spread | None = None  # The NPU's own count, where the source has it.
+    share_of_run: float | None = None  # What the layers cover, where the source lists only some and says so.
+    weight_bytes: int | None = None  # This and the next are known in the profile of a model alone.
+    peak_activation_bytes: int | None = None
+
+    @property
+    def timed(self) -> bool:
+        """False where the figures count arithmetic."""
+        return self.unit not in WORK
+
+    @property
+    def leads_with_npu(self) -> bool:
+        """Whether `npu` is the answer, and `total` only the CPU's time in calling the NPU."""
+        only_calls = all(layer.backend == "NPU" for layer in self.layers)
+        return self.npu is not None and self.profile.cycles_of != "NPU" and only_calls
+
+    @cached_property
+    def repeated_labels(self) -> frozenset[str]:
+        """Those that more than one layer has."""
+        labels = collections.Counter(layer.label for layer in self.layers)
+        return frozenset(label for label, times in labels.items() if times > 1)
 
     @property
     def ranked(self) -> tuple[LayerTime, ...]:

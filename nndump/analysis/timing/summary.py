@@ -3,23 +3,32 @@
 import collections
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 
 from nndump.analysis.timing.costs import total_cost
 from nndump.analysis.timing.counters import median_counters, pmu_figures
 from nndump.analysis.timing.groups import group_times, kernel_times, overhead_times, sum_known
 from nndump.analysis.timing.join import Join, join_operators, join_workloads
 from nndump.analysis.timing.layers import layer_times
-from nndump.analysis.timing.results import LayerTime, Timing
+from nndump.analysis.timing.npu import join_tensor_names
+from nndump.analysis.timing.results import GroupTime, LayerTime, Timing
 from nndump.analysis.timing.units import Units
 from nndump.core import Graph
-from nndump.core.profile import PER_SECOND, Counter, Profile, Run, Span
+from nndump.core.profile import PER_SECOND, WORK, Counter, Profile, Run, Span
 from nndump.core.wording import count
 
 
 def analyse(
-    profile: Profile, graph: Graph | None = None, optimized: Graph | None = None, clock: float | None = None
+    profile: Profile,
+    graph: Graph | None = None,
+    optimized: Graph | None = None,
+    clock: float | None = None,
+    join: Join | None = None,
 ) -> Timing:
-    """`optimized` is the DOT that `graph` was joined to. `clock` is the rate of the profile's cycles or ticks."""
+    """`optimized` is the DOT that `graph` was joined to. `clock` is the rate of the profile's cycles or ticks.
+
+    `join` is for a caller that knows which layers each entry is of.
+    """
     if clock is None and profile.unit in PER_SECOND:
         clock = profile.details.get("cpu_clock_hz")
     units = Units(profile.unit, clock)
@@ -27,17 +36,21 @@ def analyse(
     runs = _representative(profile, notes)
     spans = runs[0].layers if runs else ()
     whole = not any(run.incomplete for run in runs)
-    join = _join(profile, spans, graph, optimized, whole, notes) if graph and spans else None
+    if graph and spans and not join and not profile.details.get("per_tag"):
+        join = _join(profile, spans, graph, optimized, whole, notes)
     warmup = _warmup(profile, runs)
     rows = layer_times(runs, warmup, join, graph, units)
     reported = units.spread(run.reported for run in runs if not run.wrapped)
     total = units.spread(run.sum for run in runs) or reported
-    if spans and total and not total.high:
+    npu = total if profile.cycles_of == "NPU" else units.spread(_npu_cycles(run) for run in runs)
+    total = total or npu
+    if spans and total and not total.high and profile.unit not in WORK and not profile.estimated:
         notes.append("every layer took 0: the device's timer is probably not implemented or not running.")
-    macs, ops = _work(rows) if rows else _model_work(graph, runs, notes)
-    counters = median_counters(run.counters for run in runs)
+    by_layer = bool(rows) and not (graph and profile.details.get("per_tag"))
+    macs, ops = _work(rows) if by_layer else _model_work(graph, runs, notes)
+    counters = median_counters(_true_counters(run) for run in runs)
     kernels = kernel_times(rows, runs, units)
-    return Timing(
+    timing = Timing(
         profile,
         units.shown,
         runs=len(runs),
@@ -60,11 +73,41 @@ def analyse(
         macs=macs,
         ops=ops,
         counters=counters,
-        derived=units.rates(macs, total) | _derived(profile, runs, counters, units, macs),
+        derived=_derived(profile, runs, counters, units, macs),
         clock_hz=units.clock,
         graph=graph,
         joined_by=join.method if join else None,
         warnings=(*profile.warnings, *(f"{profile.path or 'the profile'}: {note}" for note in notes)),
+        npu=npu,
+    )
+    timing = replace(timing, derived={**units.rates(macs, npu if timing.leads_with_npu else total), **timing.derived})
+    share = runs[0].totals.get("share_of_run") if runs else None
+    return _as_part(timing, share) if share else timing
+
+
+def _true_counters(run: Run) -> list[Counter]:
+    """One that overflowed is printed as 0."""
+    return [counter for counter in run.counters if counter.name not in run.details.get("invalid", ())]
+
+
+def _npu_cycles(run: Run) -> float | None:
+    """A PMU that was never started counts 0."""
+    return next((counter.value or None for counter in run.counters if counter.name == "CYCLE"), None)
+
+
+def _as_part(timing: Timing, share: float) -> Timing:
+    """Shares of the whole run, of which the layers cover `share`."""
+
+    def groups(found: tuple[GroupTime, ...]) -> tuple[GroupTime, ...]:
+        return tuple(replace(group, share=group.share and group.share * share) for group in found)
+
+    return replace(
+        timing,
+        share_of_run=share,
+        layers=tuple(replace(layer, share=layer.share and layer.share * share) for layer in timing.layers),
+        types=groups(timing.types),
+        backends=groups(timing.backends),
+        overhead=groups(timing.overhead),
     )
 
 
@@ -97,6 +140,8 @@ def _join(
 ) -> Join | None:
     if profile.format in ("armnn", "armnn-table", "nndump"):
         join, advice = join_workloads(spans, graph, optimized, whole=whole), "the DOT of the same run"
+    elif profile.format == "vela-per-layer":
+        join, advice = join_tensor_names(spans, graph), "the .tflite file that Vela compiled"
     else:
         join, advice = join_operators(spans, graph, whole=whole), "the .tflite file that the device ran"
     if join is None:
@@ -106,15 +151,17 @@ def _join(
 
 def _work(rows: Sequence[LayerTime]) -> tuple[int | None, int | None]:
     """The MACs and ops of an inference, unless those of some layer are unknown."""
-    if any(row.layer_ids and row.macs is None for row in rows):
+    if any((row.layer_ids or row.backend == "delegate") and row.macs is None for row in rows):
         return None, None
     return sum_known(row.macs for row in rows), sum_known(row.ops for row in rows)
 
 
 def _model_work(graph: Graph | None, runs: list[Run], notes: list[str]) -> tuple[int | None, int | None]:
     """The same for a source that times only whole inferences."""
-    if graph is None or not runs or runs[0].incomplete:
+    if not runs or runs[0].incomplete:
         return None, None
+    if graph is None:
+        return runs[0].totals.get("macs"), runs[0].totals.get("ops")
     sizes = [graph.info(port).nbytes for layer in graph.outputs for port in layer.inputs]
     if (printed := runs[0].details.get("ofm_sizes")) and printed != sizes:
         notes.append(f"its outputs take {printed} bytes and the model's {sizes}, so the model is not used.")
@@ -136,6 +183,5 @@ def _derived(
     busy = [run.totals["cpu_cycles_free_running"] for run in runs if "cpu_cycles_free_running" in run.totals]
     if busy and total and units.clock and profile.unit == "ms":
         return {"cpu_busy_share": min(1, statistics.median(busy) / (units.clock * total / 1000))}
-    # Only the runner's total is in the NPU's cycles; the others count the CPU's.
-    cycles, clock = (total, units.clock) if profile.format == "ethosu-runner" else (None, None)
+    cycles, clock = (total, units.clock) if profile.cycles_of == "NPU" else (None, None)
     return pmu_figures(counters, cycles, profile.details, clock, macs)

@@ -15,7 +15,7 @@ class Units:
 
     @property
     def shown(self) -> str:
-        return "ms" if self.clock and self.source not in PER_SECOND else self.source
+        return "ms" if self.clock and self.source in ("cycles", "ticks") else self.source
 
     def convert(self, value: float) -> float:
         return value * 1000 / self.clock if self.clock and self.shown != self.source else value

@@ -16,6 +16,7 @@ _TOKEN = re.compile(
     re.MULTILINE,
 )
 _JSON_LINE = re.compile(rf'["{{}}]|[\[\]],?$|\],|(?:{DECIMAL}|-?nan|-?inf)\s*(?:[,\]]|$)')
+_NUMBER_LIKE = re.compile(r"\s*\S{0,40}\d\S{0,40}")
 
 
 @dataclass
@@ -36,6 +37,11 @@ class Event:
 def plain_text(source: Source) -> str:
     """The file without log prefixes, and without the quoting that a paste into a string or a cell adds."""
     text = "\n".join(line.text.lstrip() for line in source.lines)
+    in_values = False
+    for line in source.lines:
+        if in_values and line.ended and _NUMBER_LIKE.fullmatch(line.text) and not _JSON_LINE.match(line.text.lstrip()):
+            source.leave_out(line)
+        in_values = line.text.endswith('"raw": [') or (in_values and "]" not in line.text)
     if '\\"inference_measurements' in text:
         text = re.sub(r'\\([nrt"\\])', lambda found: {"n": "\n", "r": "", "t": ""}.get(found[1], found[1]), text)
     elif '""inference_measurements' in text:

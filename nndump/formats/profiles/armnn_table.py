@@ -22,6 +22,8 @@ def _read(source: Source) -> Profile:
         # Names hold spaces and overflow their column, so the fields are taken from the right.
         name, *fields = line.text.strip().rsplit(maxsplit=4)
         if not (row := _ROW.fullmatch(" ".join(fields))):
+            if line.ended and inferences and sum(bool(re.fullmatch(DECIMAL, field)) for field in fields) >= 2:
+                source.leave_out(line)
             continue
         kind, backend = type_and_backend(name)
         span = Span(name, float(row[1]), kind, backend, start=float(row[2]))

@@ -10,6 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 from nndump.core.profile import Profile, Run, Span
+from nndump.formats.profiles.columns import Columns, has_table, tables
 from nndump.formats.profiles.source import DECIMAL, Format, Source, cut_short
 
 _VALUE = rf"({DECIMAL}|-?nan|-?inf)"
@@ -18,11 +19,7 @@ _CUSTOM = re.compile(r"Custom\s+layer\s*-\s*(\d{1,9})\s*:\s*(.+)", re.IGNORECASE
 _PART = re.compile(rf"\b(unpack|custom|pack)\s+layer\s+latency\s*:\s*{_VALUE}\s*ms", re.IGNORECASE)
 _TOTAL = re.compile(rf"Total\s+latency\s*:\s*{_VALUE}(?:\s*ms)?$", re.IGNORECASE)
 _THROUGHPUT = re.compile(rf"Performance(?: with batching)?\s*:\s*{_VALUE}\s*Images/second", re.IGNORECASE)
-_HEADER = re.compile(r'layer_name[\s",;]{1,9}latency', re.IGNORECASE)
-_MORE_COLUMNS = re.compile(rf'{_HEADER.pattern}[^,;\t]*[,;\t][\s",;]*\w', re.IGNORECASE)
-# Names are not quoted, and may hold commas. A spreadsheet may add quotes and empty cells, or change the separator.
-_LAST_CELL = re.compile(rf'[,;\t][ "]{{0,9}}{_VALUE}$')
-_BETWEEN_CELLS = ' \t",;'
+_COLUMNS = ("layername", "latency")
 _INSERTED = re.compile(r"(unpack|pack)_XCustom\d+|(format_converter)\d+")
 _SIDES = ("unpack", "pack")
 
@@ -34,7 +31,7 @@ def _latency(text: str) -> float | None:
 
 def _is_whole(number: str, ended: bool) -> bool:
     """%f prints six decimals."""
-    return ended or bool(re.search(r"\.\d{6}$", number))
+    return ended or bool(re.search(r"[.,]\d{6}$", number))
 
 
 def _reports(source: Source, warnings: list[str]) -> list[dict[str, Any]]:
@@ -59,6 +56,8 @@ def _reports(source: Source, warnings: list[str]) -> list[dict[str, Any]]:
             warnings.append(cut_short(line))
         elif re.search(r"Failed to read handle|Invalid Queue size", line.text):
             warnings.append(f"line {line.number}: {line.text:.200}")
+        elif re.search(r"(?:layer|total)\s+latency", line.text, re.IGNORECASE):
+            source.leave_out(line)
     return reports
 
 
@@ -102,18 +101,21 @@ def _read_perfinfo(source: Source) -> Profile:
 
 def _queue(source: Source, warnings: list[str]) -> list[Span]:
     layers = []
-    for line in source.lines:
-        if re.search(r"[;\t][ \"]{0,9}\d{1,9},\d", line.text):
-            raise source.error("has a decimal comma; use the file as CHaiDNN wrote it.", line)
-        if _MORE_COLUMNS.search(line.text):
-            raise source.error("has a column after the latency; use the file as CHaiDNN wrote it.", line)
-        cell = _LAST_CELL.search(line.text.rstrip(_BETWEEN_CELLS))
-        if cell and _is_whole(cell[1], line.ended):
-            name = line.text[: cell.start()].strip(_BETWEEN_CELLS)
-            inserted = _INSERTED.fullmatch(name)
-            layers.append(Span(name, _latency(cell[1]), inserted[1] or inserted[2] if inserted else ""))
-        elif not line.ended and not _HEADER.search(line.text):
-            warnings.append(cut_short(line))
+    # Names are not quoted, and may hold commas.
+    found = list(tables(source, _COLUMNS, "layername")) or [(Columns(source, _COLUMNS, free="layername"), source.lines)]
+    for columns, lines in found:
+        for line in lines:
+            row = columns.row(line)
+            latency = columns.signed(row, "latency") if row else None
+            if not line.ended and (row is None or not _is_whole(row.cells["latency"], not row.may_be_cut("latency"))):
+                warnings.append(cut_short(line))
+            elif row and (latency is not None or re.fullmatch(_VALUE, row.cells["latency"])):
+                name = row.cells["layername"]
+                inserted = _INSERTED.fullmatch(name)
+                value = float(latency) if latency is not None and latency >= 0 else None
+                layers.append(Span(name, value, inserted[1] or inserted[2] if inserted else ""))
+            elif row or columns.resembles_row(line):
+                source.leave_out(line)
     return layers
 
 
@@ -155,4 +157,4 @@ def _is_perfinfo(source: Source) -> bool:
 
 
 PERFINFO = Format("chaidnn-perfinfo", _is_perfinfo, _read_perfinfo)
-CSV = Format("chaidnn-csv", lambda source: bool(_HEADER.search(source.text)), _read_csv)
+CSV = Format("chaidnn-csv", lambda source: has_table(source, _COLUMNS), _read_csv)

@@ -22,6 +22,9 @@ _RECORD = re.compile(
 )
 _PMU = re.compile(rf"( : )?ethosu_pmu_(?:cntr(\d)|cycle_cntr) : (\d{{1,20}}){_EACH}$")
 _BEGUN = re.compile(r"(?:cycle_cnt :| took) -?\d+$")
+_RECORD_LIKE = re.compile(
+    r"cycle_cnt\b| took .{0,30}cycles|Operator\(s\) total|Inference runtime: \S*\d|ethosu_pmu_(?:cntr\d|cycle_cntr)"
+)
 _UNFINISHED = re.compile(r"cycle_cnt| took |total:|runtime:|ethosu_pmu_|^ \(")
 
 
@@ -41,6 +44,7 @@ class _Stretch:
 
 @dataclass
 class _Log:
+    source: Source
     stretches: list[_Stretch] = field(default_factory=lambda: [_Stretch()])
     pending: list[Counter] = field(default_factory=list)  # An operator's PMU lines come before its cycles.
     capacities: list[int] = field(default_factory=list)
@@ -49,7 +53,7 @@ class _Log:
     def take(self, line: LogLine) -> None:
         if "Profiler report, CPU cycles" in line.text:
             self.stretches.append(_Stretch(report=True))
-        elif "Running inference job" in line.text:
+        elif "Running inference job" in line.text or ("PMU report" in line.text and self.stretches[-1].counters):
             self.stretches.append(_Stretch())
         elif events := re.search(r"Ethos-U PMU Events: ?\[(.*)\]", line.text):
             names = dict(enumerate(re.findall(r"\w+", events[1])))
@@ -70,6 +74,8 @@ class _Log:
                 Counter(f"counter {pmu[2]}", value, slot=int(pmu[2])) if pmu[2] else Counter("CYCLE", value, "cycles")
             )
             (self.pending if pmu[1] else self.stretches[-1].counters).append(counter)
+        elif _RECORD_LIKE.search(_RECORD.sub("", line.text)):
+            self.source.leave_out(line)
 
     def _take_record(self, record: re.Match[str]) -> None:
         stretch = self.stretches[-1]
@@ -134,7 +140,7 @@ def _adds_up(run: Run, total: float | None) -> bool:
 
 
 def _read(source: Source) -> Profile:
-    log = _Log()
+    log = _Log(source)
     for line in source.lines:
         # An editor may have added a line ending to a capture that stops inside a record.
         stops = line is source.lines[-1] and _BEGUN.search(line.text)
@@ -150,8 +156,12 @@ def _read(source: Source) -> Profile:
     slots = [[counter.value for counter in run.counters if counter.slot is not None] for run in runs]
     if any(len(values) > 1 and values[0] and len(set(values)) == 1 for values in slots):
         log.warnings.append("all PMU counters are equal: some releases of the PMU monitor print counter 0 for each.")
-    return Profile(FORMAT.name, "cycles", tuple(runs), details, tuple(dict.fromkeys(log.warnings)))
+    # Without those words the cycles may be the NPU's, as they were for `ethos-u` until January 2022.
+    cycles_of = "CPU" if "CPU cycles" in source.text else ""
+    return Profile(FORMAT.name, "cycles", tuple(runs), details, tuple(dict.fromkeys(log.warnings)), cycles_of=cycles_of)
 
 
-_SIGNS = re.compile(r" : cycle_cnt : | took -?\d+ cycles|Inference runtime: -?\d+ (?:CPU )?cycles|ethosu_pmu_cntr\d")
+_SIGNS = re.compile(
+    r" : cycle_cnt : | took -?\d+ cycles|Inference runtime: -?\d+ (?:CPU )?cycles|ethosu_pmu_(?:cntr\d|cycle_cntr)"
+)
 FORMAT = Format("ethosu-layer", lambda source: bool(_SIGNS.search(source.text)), _read)

@@ -56,6 +56,8 @@ def _inferences(source: Source, warnings: list[str]) -> list[_Inference]:
             warnings.append(cut_short(line))
         elif measurement := _MEASUREMENT.search(line.text):
             _take(last, *measurement.groups())
+        elif re.search(r"Inference status:|OFM size:|PMUs :|Cycle counter:", line.text):
+            source.leave_out(line)
     return found or list(_from_kernel(source))
 
 
@@ -82,6 +84,8 @@ def _from_kernel(source: Source) -> Iterator[_Inference]:
             yield inference
         elif (cycles := _KERNEL_CYCLES.search(line.text)) and line.ended and cycles[1] == "1":
             inference.cycles = int(cycles[2])
+        elif not cycles and re.search(r"PMU events\.|PMU cycle counter\.", line.text):
+            source.leave_out(line)
 
 
 def _slots(text: str) -> dict[int, int]:
@@ -166,7 +170,7 @@ def _read(source: Source) -> Profile:
         )
     if not slots and any(run.counters for run in runs):
         warnings.append("the `Enabling` lines are missing, so the counters cannot be named; capture the whole output.")
-    return Profile(FORMAT.name, "cycles", tuple(runs), hardware, tuple(warnings))
+    return Profile(FORMAT.name, "cycles", tuple(runs), hardware, tuple(warnings), cycles_of="NPU")
 
 
 _SIGNS = re.compile(r"Inference status: |PMU events\. config=|Send [Pp]ing\s|Error: IFM size does not match")

@@ -118,12 +118,23 @@ def _read_text(source: Source) -> Profile:
     if lines and not lines[-1].ended and not (_PLAIN.search(lines[-1].text) or _DESCRIBED.search(lines[-1].text)):
         warnings = [cut_short(lines[-1])] if lines[-1].text.lstrip()[0].isdigit() else []
         lines = lines[:-1]
-    return _profile(TEXT.name, source, (record for line in lines for record in _listed(line.text)), warnings)
+    records = []
+    for line in lines:
+        records += (found := list(_listed(line.text)))
+        if not found and re.search(r"0xEF00\b|StartA\(0\) +File|val1=|val2=", line.text):
+            source.leave_out(line)
+    return _profile(TEXT.name, source, records, warnings)
 
 
 def _read_json(source: Source) -> Profile:
     events = re.findall(r'"eventProperty"\s*:\s*"([^"]*)",\s*"value"\s*:\s*"([^"]*)"', source.text)
-    return _profile(JSON.name, source, (record for event in events for record in _listed(" ".join(event))), [])
+    records = [record for event in events for record in _listed(" ".join(event))]
+    stated = len(re.findall(r'"eventProperty"\s*:\s*"(?:0xEF00|StartA\(0\))', source.text))
+    lost = stated - sum(record.id == _OPERATOR for record in records)
+    warnings = (
+        [f"{lost:,} of its {stated:,} operator records are not understood, and are left out."] if lost > 0 else []
+    )
+    return _profile(JSON.name, source, records, warnings)
 
 
 def _is_text(source: Source) -> bool:

@@ -13,6 +13,7 @@ _LOGGER = re.compile(r"(?:[DIWE] )?(?:\[[^\]]{1,40}\] )?")
 _OPERATOR = re.compile(r"Op(\d{1,6})-(\S+)")
 _AMOUNT = r"(\d{1,10}(?:\.\d{1,3})?)([kMG]?)"
 _FIGURE = re.compile(rf"{_AMOUNT} (.+)")
+_FIGURE_LIKE = re.compile(r"\S+ (?:ms|OPs|MACs|(?:CPU|Accelerator) cycles.*)|Op\d+-\S* +\d.*")
 _COUNTER = re.compile(r"([^\s=]{1,60})=(-?\d{1,10})")
 # In the order of printing.
 _FIGURES = {
@@ -77,6 +78,8 @@ def _blocks(source: Source) -> list[_Block]:
         elif words == "Inference" or _OPERATOR.fullmatch(words):
             entries.append(_Entry(words, len(text) - len(words)))
             stranger = None
+        elif blocks[-1].entries and _FIGURE_LIKE.fullmatch(words):
+            source.leave_out(line)
         else:
             stranger = _Entry(words, len(text) - len(words))
     return [block for block in blocks if any(entry.rank >= 0 for entry in block.entries)]

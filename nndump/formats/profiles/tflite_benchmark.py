@@ -1,160 +1,214 @@
-"""TFLite's `benchmark_model --enable_op_profiling`, as text, under logcat or as CSV."""
+"""TFLite's `benchmark_model --enable_op_profiling`, as text, under logcat or as CSV, and LiteRT's summary."""
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any
 
 from nndump.core.profile import Profile, Run, Span
 from nndump.core.wording import count
 from nndump.formats.log_lines import LogLine
+from nndump.formats.profiles.benchmark_tables import CSV_COLUMNS, LITERT_NAME, TEXT_HEADER, Table, table_under
+from nndump.formats.profiles.columns import has_table
 from nndump.formats.profiles.source import DECIMAL, Format, Source, cut_short
 
-_HEADER = re.compile(r"\[node type\]|node type\s*,")
-_ANY_CSV_HEADER = re.compile(r"node type.{1,30}first.{1,9}avg_ms|avg_ms.{1,9}first.{1,30}node type")
-_CSV_HEADER = re.compile(r"nodetype,(?:start,)?first,avg_ms,%,cdf%,memKB,timescalled,name,*$")
 _GRAPH = re.compile(r"(Primary graph|Subgraph \(index: (\d{1,9})).*profile:")
 _TIMINGS = re.compile(rf"Timings \(microseconds\): count=(\d{{1,9}}) (?:.*avg=({DECIMAL}) |curr=({DECIMAL}))")
 _WALL = re.compile(rf"[Ii]nference timings in us: .*(?:Inference \(avg\)|no stats): ({DECIMAL})")
 _VERDICT = re.compile(r"will (?:be (completely|partially)|(not) be) executed by the delegate")
 _INITIALIZATION = ("ModifyGraphWithDelegate", "AllocateTensors")
+_KERNELS = re.compile(r"executed by the delegate w/ (\d{1,9}) delegate kernels")
+_WHOLE = 99.9  # The percentage of a run that a table's rows must reach, allowing for rounded shares.
 
 
 @dataclass
-class _Table:
-    """A `Run Order` table, which is the only one of layers, with the lines that close its report."""
+class _Report:
+    """One graph's tables, which repeat each other, and the lines that close them."""
 
-    row: re.Pattern[str]
-    subgraph: int = 0
-    layers: list[Span] = field(default_factory=list)
-    totals: dict[str, Any] = field(default_factory=dict)
+    subgraph: int
+    totals: dict[str, Any]
+    tables: dict[str, Table] = field(default_factory=dict)
     reported: float | None = None
     observed: int | None = None
-    closed: bool = False
+    unread: dict[str, list[LogLine]] = field(default_factory=dict)  # By kind of table.
+
+    @property
+    def best(self) -> Table | None:
+        """`Run Order` has every node, `Top` the slowest ten, and `Summary` only sums."""
+        tables = (self.tables.get(kind) for kind in ("order", "top", "types"))
+        return next((table for table in tables if table and table.nodes), None)
 
 
-def _row_pattern(header: str) -> re.Pattern[str]:
-    """Types and names hold commas and spaces, so a row is anchored on its numbers. Older builds add `start`."""
-    gap = r"\s*,\s*" if "[node type]" not in header else r"\s+"
-    start = f"{DECIMAL}{gap}" if "start" in header else ""
-    numbers = gap.join(
-        [f"(?P<first>{DECIMAL})", f"(?P<avg>{DECIMAL})", r"\S+?%", r"\S+?%", DECIMAL, r"(?P<calls>\d{1,9})"]
-    )
-    return re.compile(rf"(?P<op>\S.{{0,200}}?){gap}{start}{numbers}{gap}(?P<name>.+)")
+@dataclass
+class _Log:
+    source: Source
+    reports: list[_Report] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    wall: dict[str, float] = field(default_factory=dict)
+    report: _Report | None = None
+    table: Table | None = None
+    title: str = ""
+    subgraph: int = 0
+    initializing: bool = False
+    internal: bool = False  # A delegate's own rows, which are counted in its node.
 
-
-def _backend(op: str, name: str) -> str:
-    if op in ("TfLiteNnapiDelegate", "DELEGATE"):
-        return "NNAPI"
-    if delegate := re.fullmatch(r"(?:TfLite)?(\w+?)Delegate(?:V\d)?", op):
-        return delegate[1]
-    return "delegate" if name.startswith("Delegate/") else "CPU"
-
-
-def _layer(row: re.Match[str]) -> Span:
-    # The CSV writer turns a name's commas into tabs.
-    op, name, calls = row["op"], row["name"].replace("\t", ",").rstrip(","), int(row["calls"])
-    node = re.fullmatch(r"\[(.*)\](?::(\d{1,9}))?", name)
-    details = {"op": op, "first": float(row["first"]), **({"times_called": calls} if calls != 1 else {})}
-    index = int(node[2]) if node and node[2] else None
-    # The average is for one call.
-    value = round(float(row["avg"]) * max(calls, 1), 9)
-    return Span(name, value, op, _backend(op, name), operator=index, details=details)
-
-
-def _tables(lines: list[LogLine], warnings: list[str]) -> list[_Table]:
-    tables: list[_Table] = []
-    table = None
-    wanted, title, subgraph = True, "", 0
-    wall: dict[str, float] = {}
-    for line in lines:
-        text = line.text.strip().removeprefix("INFO:").strip()
+    def take(self, line: LogLine) -> None:
+        text = line.text.strip(" ").removeprefix("INFO:").strip(" ")
+        words = text.strip()
         if "Profiling Info for " in text:
-            wanted, subgraph, table = "Initialization" not in text, 0, None
+            self.initializing = "Initialization" in text
+            self._start(0)
         elif graph := _GRAPH.search(text):
-            wanted, subgraph = wanted or title == "internal", int(graph[2] or 0)
-        elif text.startswith("Delegate internal"):
-            wanted, title, table = False, "internal", None  # Its rows are counted in their delegate's node.
+            self._start(int(graph[2] or 0))
+        elif words.startswith("Delegate internal"):
+            self._start(self.subgraph)
+            self.internal = True
         elif "=====" in text:
-            title = title if title == "internal" and not wanted else text
-            if table:
-                table.closed = True
-        elif _HEADER.match(text) and wanted and ("Run Order" in title or not title):
-            tables.append(table := _Table(_row_pattern(text), subgraph, totals=dict(wall)))
-        elif not line.ended and not text.endswith("observed"):
-            warnings += [cut_short(line)] if table and not table.closed else []
+            self.title = text
+            self._close_table()
         elif found := _WALL.search(text):
-            wall = {"wall_avg": round(float(found[1]) / 1000, 9)}
-        elif table and not table.closed and (row := table.row.match(text[:5000])):
-            table.layers.append(_layer(row))
-        elif table and (timings := _TIMINGS.search(text)):
-            table.totals["runs"], table.reported = int(timings[1]), round(float(timings[2] or timings[3]) / 1000, 9)
-        elif table and (observed := re.match(r"(\d{1,9}) nodes observed", text)):
-            table.observed, table.closed = int(observed[1]), True
-    return [table for table in tables if any(layer.type not in _INITIALIZATION for layer in table.layers)]
+            self.wall = {"wall_avg": round(float(found[1]) / 1000, 9)} if line.ended else self.wall
+        elif self.initializing or self.internal:
+            return
+        elif table := table_under(self.source, text, self.title):
+            self._open(table)
+        elif self.report and (timings := _TIMINGS.search(text)):
+            self._close_table()
+            if line.ended:
+                self.report.totals["runs"] = int(timings[1])
+                self.report.reported = round(float(timings[2] or timings[3]) / 1000, 9)
+        elif self.report and (observed := re.match(r'"?(\d{1,9}) nodes observed', words)):
+            self._close_table()
+            self.report.observed, self.report = int(observed[1]), None
+        elif self.report and self.table:
+            self._take_row(self.report, self.table, line._replace(text=text))
+
+    def _start(self, subgraph: int) -> None:
+        self._close_table()
+        self.subgraph, self.report, self.internal, self.title = subgraph, None, False, ""
+
+    def _close_table(self) -> None:
+        if self.table:
+            self.table.closed, self.table = True, None
+
+    def _open(self, table: Table) -> None:
+        self._close_table()
+        if self.report and "Top by Memory" in self.title:
+            return
+        # Without titles, the second table of nodes is the first one's slowest.
+        if self.report and not self.title and table.kind == "order" and list(self.report.tables) == ["order"]:
+            table.kind = "top"
+        if not self.report or table.kind == "order" or table.kind in self.report.tables:
+            self.reports.append(_Report(self.subgraph, dict(self.wall)))
+        self.report, self.table = self.reports[-1], table
+        self.report.tables[table.kind] = table
+
+    def _take_row(self, report: _Report, table: Table, line: LogLine) -> None:
+        if table.take(line):
+            return
+        if not line.ended:
+            self.warnings += [cut_short(line)] if table is report.best and table.percent < _WHOLE else []
+        elif table.resembles_row(line):
+            report.unread.setdefault(table.kind, []).append(line)
 
 
-def _runs(tables: list[_Table], warnings: list[str]) -> Iterator[Run]:
-    for position, table in enumerate(tables):
-        if table.subgraph:
-            continue
-        if lost := max((table.observed or 0) - len(table.layers), 0):
+def _layers(report: _Report) -> list[Span]:
+    return report.best.layers() if report.best else []
+
+
+def _run(report: _Report, table: Table, warnings: list[str]) -> Run:
+    layers = tuple(layer for layer in _layers(report) if layer.type != "DelegateOpInvoke")
+    run = Run(layers, reported=report.reported, totals=report.totals)
+    if table.kind == "order" and table.closed:
+        if lost := max((report.observed or 0) - len(table.nodes), 0):
             warnings.append(
-                f"the table lacks {count(lost, 'node')} of {table.observed}; logcat may have dropped lines."
+                f"the table lacks {count(lost, 'node')} of {report.observed}; logcat may have dropped lines."
             )
+        return replace(run, incomplete=bool(lost))
+    if table.percent >= _WHOLE:
+        return run
+    share = {"share_of_run": round(table.percent / 100, 5)} if table.percent > 0 else {}
+    return replace(run, incomplete=True, totals={**run.totals, **share})
+
+
+def _runs(log: _Log) -> Iterator[Run]:
+    for report in log.reports:
+        for kind, lines in report.unread.items():
+            if report.best is None or kind == report.best.kind:  # The other tables only repeat it.
+                for line in lines:
+                    log.source.leave_out(line)
+    reports = [each for each in log.reports if any(layer.type not in _INITIALIZATION for layer in _layers(each))]
+    for position, report in enumerate(reports):
+        if report.subgraph or not report.best:
+            continue
         # A control-flow node includes its subgraphs, and a delegate's node its own operators.
-        inner = takewhile(lambda later: later.subgraph, tables[position + 1 :])
-        subgraphs = {t.subgraph: [{"name": s.name, "value": s.value, "op": s.type} for s in t.layers] for t in inner}
-        layers = tuple(layer for layer in table.layers if layer.type != "DelegateOpInvoke")
-        yield Run(
-            layers,
-            reported=table.reported,
-            incomplete=bool(lost) or not table.closed,
-            totals=table.totals,
-            details={"subgraphs": subgraphs} if subgraphs else {},
-        )
+        inner = takewhile(lambda later: later.subgraph, reports[position + 1 :])
+        subgraphs = {
+            each.subgraph: [{"name": span.name, "value": span.value, "op": span.type} for span in _layers(each)]
+            for each in inner
+        }
+        yield replace(_run(report, report.best, log.warnings), details={"subgraphs": subgraphs} if subgraphs else {})
 
 
 def _delegation(source: Source, runs: tuple[Run, ...]) -> dict[str, Any] | None:
     layers = runs[-1].layers if runs else ()
     verdict = _VERDICT.search(source.text)
-    partitions = [layer.name for layer in layers if layer.backend not in ("CPU", "delegate")]
-    if not verdict and all(layer.backend == "CPU" for layer in layers):
+    partitions = [layer.name for layer in layers if layer.backend not in ("CPU", "delegate", "")]
+    if not verdict and all(layer.backend in ("CPU", "") for layer in layers):
         return None
     accelerators = re.search(r"NNAPI accelerators available: \[(.*)\]", source.text)
+    kernels = _KERNELS.search(source.text)
+    # A delegate that reports its own operators has no row for a partition.
+    listed = (
+        None if any(layer.backend == "delegate" or "count" in layer.details for layer in layers) else len(partitions)
+    )
     return {
         "executed": verdict and (verdict[1] or verdict[2]),
         "accelerators": re.findall(r"[^,\s]+", accelerators[1]) if accelerators else [],
         "partitions": partitions,
+        "partition_count": int(kernels[1]) if kernels else listed if runs and not runs[-1].incomplete else None,
         "cpu_fallback": [layer.name for layer in layers if layer.backend == "CPU"],
     }
 
 
+def _as_litert(run: Run, warnings: list[str]) -> Run:
+    """Its `Timings` line counts rows, not runs, and gives the time of all runs together."""
+    if len({layer.details.get("times_called", 1) for layer in run.layers}) > 1:
+        warnings.append("LiteRT merges operators of equal type and index in a row, which shows the time of one call.")
+    totals = {key: value for key, value in run.totals.items() if key != "runs"}
+    totals |= {} if run.reported is None else {"reported_all_runs_us": round(run.reported * 1000)}
+    return replace(run, reported=None, totals=totals)
+
+
 def _read(source: Source) -> Profile:
-    if re.search(r"\[(?:Builtin|Delegate)\]:\d", source.text):
-        raise source.error("is LiteRT's compiled-model summary, which is not supported; use benchmark_model's output.")
-    # A name may hold any separator, so a row cannot be split into other columns than the known ones.
+    log = _Log(source)
     for line in source.lines:
-        if line.ended and _ANY_CSV_HEADER.search(line.text) and not _CSV_HEADER.search(line.text.replace(" ", "")):
-            raise source.error(
-                "its columns, separator or quotes were changed; use it as benchmark_model wrote it.", line
-            )
-    warnings: list[str] = []
-    runs = tuple(_runs(_tables(source.lines, warnings), warnings))
-    if not runs and not _HEADER.search(source.text):
+        log.take(line)
+    runs, warnings = tuple(_runs(log)), log.warnings
+    name = LITERT.name if _is_litert(source) else CSV.name if _is_csv(source) else TEXT.name
+    if name == LITERT.name:
+        runs = tuple(_as_litert(run, warnings) for run in runs)
+    if not runs and not TEXT_HEADER.search(source.text) and not _is_csv(source):
         walls = [_WALL.search(line.text) for line in source.lines if line.ended]
         runs = tuple(Run(reported=round(float(wall[1]) / 1000, 9)) for wall in walls if wall)
         warnings.append("there is no table of operators; pass --enable_op_profiling=true, and capture all the output.")
-    name = CSV.name if _is_csv(source) else TEXT.name
-    return Profile(name, "ms", runs, {"delegation": _delegation(source, runs)}, tuple(warnings))
+    by_type = {"per_tag": True} if runs and any("count" in layer.details for layer in runs[-1].layers) else {}
+    return Profile(name, "ms", runs, {"delegation": _delegation(source, runs), **by_type}, tuple(warnings))
 
 
 def _is_csv(source: Source) -> bool:
-    return "[node type]" not in source.text and bool(_ANY_CSV_HEADER.search(source.text))
+    return not TEXT_HEADER.search(source.text) and has_table(source, CSV_COLUMNS)
 
 
-TEXT = Format(
-    "tflite-benchmark-text", lambda source: "[node type]" in source.text or bool(_WALL.search(source.text)), _read
-)
+def _is_text(source: Source) -> bool:
+    return bool(TEXT_HEADER.search(source.text) or _WALL.search(source.text))
+
+
+def _is_litert(source: Source) -> bool:
+    return "[node type]" in source.text and bool(LITERT_NAME.search(source.text))
+
+
+TEXT = Format("tflite-benchmark-text", _is_text, _read)
 CSV = Format("tflite-benchmark-csv", _is_csv, _read)
+LITERT = Format("litert-summary", _is_litert, _read)

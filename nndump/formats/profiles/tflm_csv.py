@@ -4,52 +4,68 @@ import re
 from dataclasses import replace
 
 from nndump.core.profile import Profile, Run, Span
-from nndump.formats.profiles.source import INTEGER, Format, Source, cut_short
+from nndump.formats.log_lines import LogLine
+from nndump.formats.profiles.columns import Columns, Row, column_key, has_table
+from nndump.formats.profiles.source import Format, Source, cut_short
 from nndump.formats.profiles.tflm_log import event_span, events_profile, overflow_warnings
 
-_COMMA = r'"? {0,3}, {0,3}"? ?'
-_EVENTS_HEADER = re.compile(rf"Event{_COMMA}Tag{_COMMA}Ticks", re.IGNORECASE)
-_TAGS_HEADER = re.compile(rf"Unique Tag{_COMMA}Total ticks", re.IGNORECASE)
-# Tags are never quoted, and may hold commas.
-_EVENT = re.compile(rf'(?:^|\s)"?\d{{1,9}}{_COMMA}([^"]{{1,100}}?){_COMMA}({INTEGER})"?,*$')
-_TAG = re.compile(rf'"?(total number of ticks|[^\s"]{{1,100}}){_COMMA}({INTEGER})"?,*$')
+_EVENT_COLUMNS = ("event", "tag", "ticks")
+_TOTAL_TITLE = re.compile(r"(Total ticks)[a-z ]*", re.IGNORECASE)  # It goes on as a sentence.
+_TOTAL = "total number of ticks"
+
+
+def _sums_header(source: Source, line: LogLine) -> Columns | None:
+    return Columns.of(source, _TOTAL_TITLE.sub("ticks", line.text), ("uniquetag", "ticks"), "uniquetag")
+
+
+def _ticks(columns: Columns, row: Row | None) -> str | None:
+    value = columns.signed(row, "ticks") if row and not row.may_be_cut("ticks") else None
+    return None if value is None or value != int(value) else str(int(value))
 
 
 def _read(source: Source) -> Profile:
+    headed = has_table(source, _EVENT_COLUMNS)
     # Sums for each tag repeat the events, so they count only where those are not printed.
-    if not _EVENTS_HEADER.search(source.text) and _TAGS_HEADER.search(source.text):
+    if not headed and _has_sums(source):
         return _read_sums(source)
     events, warnings = [], []
-    inside = not _EVENTS_HEADER.search(source.text)
+    columns = None if headed else Columns(source, _EVENT_COLUMNS, free="tag")
     for line in source.lines:
-        if _EVENTS_HEADER.search(line.text) or _TAGS_HEADER.search(line.text):
-            inside = bool(_EVENTS_HEADER.search(line.text))
-        elif inside and not line.ended and re.match(r'\s*"?\d+"?(?:,|$)', line.text):
-            warnings.append(cut_short(line))
-        elif inside and line.ended and (row := _EVENT.search(line.text)):
-            events.append(event_span(row[1], row[2]))
-        elif inside and re.match(r'\s*"?\d+"?,', line.text):
-            warnings.append(f"line {line.number} does not end in a whole number of ticks, so it is left out.")
+        if (header := Columns.of(source, line.text, _EVENT_COLUMNS, "tag")) or _sums_header(source, line):
+            columns = header
+        elif columns:
+            row = columns.row(line)
+            ticks = _ticks(columns, row)
+            if row and ticks and re.search(r'(?:^|\s)"?\d+$', row.cells["event"]):  # A logger's prefix may come first.
+                events.append(event_span(row.cells["tag"], ticks))
+            elif not line.ended and (columns.resembles_row(line) or line.text.strip(' ",').isdigit()):
+                warnings.append(cut_short(line))
+            elif columns.resembles_row(line):
+                source.leave_out(line)
     return events_profile(FORMAT.name, source, events, {}, warnings, cut=bool(warnings))
 
 
 def _read_sums(source: Source) -> Profile:
     tables: list[Run] = []
-    rows: list[Span] | None = None
+    rows: list[Span] = []
+    columns = None
     warnings = overflow_warnings(source)
     for line in source.lines:
-        if _TAGS_HEADER.search(line.text):
+        if header := _sums_header(source, line):
             tables += [Run(tuple(rows), incomplete=True)] if rows else []
-            rows = []
-        elif rows is not None and not line.ended:
-            warnings.append(cut_short(line))
-        elif rows is not None and (row := _TAG.search(line.text)):
-            span = event_span(row[1], row[2])
-            if row[1] == "total number of ticks":
-                tables.append(Run(tuple(rows), reported=span.value))
-                rows = None
-            else:
-                rows.append(span)
+            columns, rows = header, []
+        elif columns:
+            row = columns.row(line)
+            ticks = _ticks(columns, row)
+            if row and ticks and column_key(row.cells["uniquetag"]).endswith(column_key(_TOTAL)):
+                tables.append(Run(tuple(rows), reported=event_span(_TOTAL, ticks).value))
+                columns, rows = None, []
+            elif row and ticks:
+                rows.append(event_span(row.cells["uniquetag"].rpartition(" ")[2], ticks))
+            elif not line.ended:
+                warnings.append(cut_short(line))
+            elif row or columns.resembles_row(line):
+                source.leave_out(line)
     tables += [Run(tuple(rows), incomplete=True)] if rows else []
     runs = [_own_share(table, before, warnings) for before, table in zip([Run(), *tables], tables, strict=False)]
     return Profile(FORMAT.name, "ticks", tuple(runs), {"per_tag": True}, tuple(dict.fromkeys(warnings)))
@@ -72,8 +88,8 @@ def _matches_total(table: Run) -> bool:
     return (sum(span.value or 0 for span in table.layers) - (table.reported or 0)) % 2**32 == 0
 
 
-def _recognises(source: Source) -> bool:
-    return bool(_EVENTS_HEADER.search(source.text) or _TAGS_HEADER.search(source.text))
+def _has_sums(source: Source) -> bool:
+    return "uniquetag" in source.squeezed and any(_sums_header(source, line) for line in source.lines)
 
 
-FORMAT = Format("tflm-csv", _recognises, _read)
+FORMAT = Format("tflm-csv", lambda source: has_table(source, _EVENT_COLUMNS) or _has_sums(source), _read)

@@ -67,7 +67,7 @@ function drawPanel() {
 
 function drawChart() {
   const { points } = state.network;
-  const chart = DATA.chart === "time" ? timeChart : errorChart;
+  const chart = ["time", "work"].includes(DATA.chart) ? timeChart : errorChart;
   state.mark = points.length ? chart($("#chart"), points, select, (point) => state.items.get(point.key).title) : null;
   state.mark?.(state.key);
   for (const key of $$("[data-series]")) key.hidden = points.every((point) => point[key.dataset.series] == null);

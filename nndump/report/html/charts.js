@@ -73,7 +73,7 @@ function errorChart(host, points, select, titleOf) {
 }
 
 function timeChart(host, points, select, titleOf) {
-  const describe = (point) => `${titleOf(point)}\n${percent(point.share)} of the time`;
+  const describe = (point) => `${titleOf(point)}\n${percent(point.share)} of the total`;
   return alongNetwork(host, points, select, describe, ({ x, step, floor, rule }) => {
     const most = points.reduce((a, point) => Math.max(a, point.share), 0) || 1;
     const y = (share) => floor - (share / most) * (floor - PLOT.top);

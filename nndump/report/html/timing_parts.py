@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from nndump.analysis.placing import timed_layer
 from nndump.analysis.timing.results import Change, GroupTime, LayerTime, Spread, Timing
-from nndump.core import Graph
-from nndump.core.wording import count
+from nndump.core import Graph, TensorInfo
 from nndump.report.html.layers import drawing, layer_items, layer_key
 from nndump.report.html.parts import (
     Bench,
@@ -19,6 +18,8 @@ from nndump.report.html.parts import (
     for_script,
 )
 from nndump.report.profile.figures import amount, duration, percent
+from nndump.report.profile.findings import basis, change_in_words, derived_figures, distinct_label, findings, headline
+from nndump.report.profile.tables import layer_note, whole
 from nndump.report.terminal import printable
 
 
@@ -37,27 +38,37 @@ def add_times(items: dict[str, Item], timing: Timing, graph: Graph | None) -> di
 
 
 def timing_section(timing: Timing, name: str, title: str, network: int, keys: dict[int, str]) -> Section:
+    own = _measure(timing)
     rows = [
         [
-            Cell(row.label, Target(network, keys[row.index]) if row.index in keys else None),
+            Cell(distinct_label(row, timing), Target(network, keys[row.index]) if row.index in keys else None),
             row.backend,
+            TensorInfo(row.shape).shape_text if row.shape else "",
             _time(row.time, timing),
             _range(row.time, timing),
             _bar(row.share),
-            amount(row.macs or None),
+            "" if timing.unit == "MACs" else amount(row.macs or None),
+            whole(row.weight_bytes or None),
+            whole(row.activation_bytes),
+            layer_note(row, timing),
         ]
         for row in timing.ranked
     ]
+    columns = ("Layer", "Backend", "Output", f">{own}", ">Range", ">Share", ">MACs", ">Weight bytes", ">Output bytes")
     groups = {"type": timing.types, "backend": timing.backends, "kernel": timing.kernels}
+    counters = [[each.name, f"{each.value:,.12g}", each.unit] for each in timing.counters]
     listings = [
-        Listing.of("By layer", ("Layer", "Backend", ">Median", ">Range", ">Share", ">MACs"), rows),
+        Listing.of("By layer", (*columns, "Note"), rows),
         *(_groups(f"By {noun}", noun.title(), group, timing) for noun, group in groups.items()),
-        _groups("Around compute", "Kind", timing.overhead, timing),
-        Listing.of(
-            "Counters", ("Counter", ">Median"), [[each.name, f"{each.value:,.12g}"] for each in timing.counters]
-        ),
+        _groups("Around compute", "Kind", timing.overhead if timing.timed else (), timing),
+        Listing.of("Counters", ("Counter", f">{own}", "Unit"), counters),
+        Listing.of("From the counters", ("Figure", ">Value"), derived_figures(timing)),
     ]
     return Section(name, title, _total(timing), [listing for listing in listings if listing.rows])
+
+
+def _measure(timing: Timing) -> str:
+    return "Work" if not timing.timed else "Estimate" if timing.profile.estimated else "Median"
 
 
 def _groups(title: str, noun: str, groups: Sequence[GroupTime], timing: Timing) -> Listing:
@@ -65,7 +76,7 @@ def _groups(title: str, noun: str, groups: Sequence[GroupTime], timing: Timing) 
         [group.name or "not known", f"{group.count:,}", _time(group.time, timing), _bar(group.share)]
         for group in groups
     ]
-    return Listing.of(title, (noun, ">Count", ">Median", ">Share"), rows)
+    return Listing.of(title, (noun, ">Count", f">{_measure(timing)}", ">Share"), rows)
 
 
 def _bar(share: float | None) -> str | Cell:
@@ -73,7 +84,7 @@ def _bar(share: float | None) -> str | Cell:
 
 
 def _time(time: Spread | None, timing: Timing) -> str:
-    return duration(time.median, timing.unit) if time else "not measured"
+    return duration(time.median, timing.unit) if time else "not measured" if timing.timed else "not known"
 
 
 def _range(time: Spread | None, timing: Timing) -> str:
@@ -82,10 +93,7 @@ def _range(time: Spread | None, timing: Timing) -> str:
 
 
 def _total(timing: Timing) -> str:
-    if timing.total is None:
-        return "No time was measured"
-    basis = f", the median of {count(timing.runs, 'run')}" if timing.runs > 1 else ""
-    return f"{_time(timing.total, timing)} {'before the log ends' if timing.incomplete else 'per inference'}{basis}"
+    return f"{headline(timing)}: {basis(timing)}" if timing.total else headline(timing)
 
 
 def profile_page(timing: Timing) -> Page:
@@ -93,8 +101,15 @@ def profile_page(timing: Timing) -> Page:
     keys = add_times(items, timing, timing.graph)
     for row in timing.layers:
         key = keys.setdefault(row.index, f"row-{row.index}")
-        blank = {"key": key, "title": printable(row.label), "backend": row.backend, "share": for_script(row.share)}
+        blank = {
+            "key": key,
+            "title": printable(distinct_label(row, timing)),
+            "backend": row.backend,
+            "share": for_script(row.share),
+        }
         items.setdefault(key, blank)["figures"] = _figures(row, timing)
+        if row.role == "debug":
+            items[key]["note"] = "Arm NN's debug option added this layer, to print the values of the one before it."
     points = [
         {
             "key": keys[row.index],
@@ -107,17 +122,17 @@ def profile_page(timing: Timing) -> Page:
     ]
     benches = []
     if timing.layers:
-        focus = keys[timing.ranked[0].index]
+        focus = keys[min(timing.ranked, key=lambda row: row.role == "debug").index]
         benches = [Bench("", list(items.values()), focus, points, *drawing(timing.graph, focus))]
     against = timing.against
     failed, incomplete = bool(against and against.failed), timing.incomplete or bool(against and against.incomplete)
     return Page(
         "profile",
         filled(("profile", timing.profile.path), ("baseline", against and against.baseline.path)),
-        "slower" if failed else "incomplete" if incomplete else "profile",
+        "slower" if failed else "incomplete" if incomplete else _kind(timing),
         "different" if failed else "incomplete" if incomplete else "neutral",
         f"{_total(timing)}.",
-        "time",
+        "time" if timing.timed else "work",
         remarks=list(_remarks(timing)),
         benches=benches,
         sections=[*_changes(timing), timing_section(timing, "profile", "Profile", 0, keys)],
@@ -125,14 +140,22 @@ def profile_page(timing: Timing) -> Page:
     )
 
 
+def _kind(timing: Timing) -> str:
+    return "model" if not timing.timed else "estimate" if timing.profile.estimated else "profile"
+
+
 def _figures(row: LayerTime, timing: Timing) -> list[tuple[str, str]]:
     return filled(
-        ("Time", _time(row.time, timing)),
+        ("Place in the run", f"layer {row.index}"),
+        ("Time" if _measure(timing) == "Median" else _measure(timing), _time(row.time, timing)),
+        ("Note", layer_note(row, timing)),
         ("Share", percent(row.share)),
         ("Range", _range(row.time, timing)),
         ("Warm-up", None if row.warmup is None else duration(row.warmup, timing.unit)),
         ("Waiting for the GPU", duration(row.waiting, timing.unit) if row.waiting else None),
-        ("MACs", f"{row.macs:,}" if row.macs else None),
+        ("MACs", f"{row.macs:,}" if row.macs and timing.unit != "MACs" else None),
+        ("Weight bytes", whole(row.weight_bytes or None)),
+        ("Output bytes", whole(row.activation_bytes)),
         ("MACs a second", amount(row.macs_per_second or None)),
         ("MACs a cycle", amount(row.macs_per_cycle or None)),
         *((counter.name, f"{counter.value:,.12g}") for counter in row.counters),
@@ -141,15 +164,8 @@ def _figures(row: LayerTime, timing: Timing) -> list[tuple[str, str]]:
 
 def _remarks(timing: Timing) -> Iterator[str]:
     if timing.against:
-        total, limit = timing.against.total, timing.against.fail_over
-        allowed = "" if limit is None else f"; the limit is {limit:g}%"
-        yield f"Against the baseline the total changed by {_change(total, timing)}{allowed}."
-    if timing.layers and (slowest := timing.ranked[0]).share:
-        yield f"The slowest layer is {slowest.label}, with {percent(slowest.share)} of the time."
-    if timing.warmup is not None:
-        yield f"The warm-up took {duration(timing.warmup, timing.unit)}, and is set apart."
-    if timing.waiting:
-        yield f"Waiting for the GPU took {duration(timing.waiting, timing.unit)}, which is not counted twice."
+        yield f"Against the baseline, {change_in_words(timing, timing.against)}."
+    yield from findings(timing)
 
 
 def _change(change: Change, timing: Timing) -> str:
@@ -164,7 +180,7 @@ def _changes(timing: Timing) -> Iterator[Section]:
                 change.label,
                 *("absent" if side is None else duration(side, timing.unit) for side in (change.before, change.after)),
                 _change(change, timing),
-                "within the runs' spread" if change.within_spread else "",
+                "within the spread of the runs" if change.within_spread else "",
             ]
             for change in (timing.against.total, *timing.against.layers)
         ]

@@ -13,6 +13,8 @@ def profile_json(timing: Timing) -> dict[str, Any]:
     return {
         "format": profile.format,
         "path": profile.path,
+        "estimated": profile.estimated,
+        "cycles_of": profile.cycles_of or None,
         **profile.details,
         **({"slowest_workload": slowest} if slowest else {}),
         "runs": [_run(run, profile.unit) for run in profile.runs],
@@ -33,7 +35,8 @@ def _given(**fields: Any) -> dict[str, Any]:
 
 
 def _counter(counter: Counter) -> dict[str, Any]:
-    return {name: value for name, value in asdict(counter).items() if value is not None}
+    fields = {name: value for name, value in asdict(counter).items() if value is not None and name != "statistics"}
+    return {**fields, **counter.statistics}
 
 
 def _span(span: Span, unit: str) -> dict[str, Any]:
@@ -81,11 +84,15 @@ def _summary(timing: Timing) -> dict[str, Any]:
         "total": timing.total and asdict(timing.total),
         "sum_of_medians": timing.sum_of_medians,
         "reported": timing.reported and asdict(timing.reported),
+        "npu": timing.npu and asdict(timing.npu),
+        "share_of_run": timing.share_of_run,
         "warmup": timing.warmup,
         "kernel_time": timing.kernel_time,
         "waiting": timing.waiting,
         "macs": timing.macs,
         "ops": timing.ops,
+        "weight_bytes": timing.weight_bytes,
+        "peak_activation_bytes": timing.peak_activation_bytes,
         "joined_by": timing.joined_by,
         "layers": [_layer(layer) for layer in timing.layers],
         "types": _groups(timing.types),
@@ -103,6 +110,8 @@ def _against(regression: Regression) -> dict[str, Any]:
         "fail_over": regression.fail_over,
         "failed": regression.failed,
         "incomplete": regression.incomplete,
+        "estimated": regression.baseline.estimated,
+        "npu_only": regression.npu_only,
         "total": asdict(regression.total),
         "layers": [asdict(change) for change in regression.layers],
     }

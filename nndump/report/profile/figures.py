@@ -26,6 +26,14 @@ def amount(value: float | None) -> str:
     return f"{value:.3g}"
 
 
+def size(value: int) -> str:
+    """`960 bytes`, `13.2 KiB`."""
+    for power, unit in ((3, "GiB"), (2, "MiB"), (1, "KiB")):
+        if value >= 1024**power:
+            return f"{value / 1024**power:,.1f} {unit}"
+    return f"{value:,} bytes"
+
+
 def percent(share: float | None) -> str:
     return "" if share is None else f"{share:.1%}"
 

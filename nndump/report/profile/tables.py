@@ -49,19 +49,28 @@ def _times(times: Sequence[Spread | None], shares: Sequence[float | None], timin
 
     unit = duration(longest, timing.unit, longest).rpartition(" ")[2]
     return {
-        f">{unit}": [number(time.median) if time else "unfinished" for time in times],
+        f">{unit}": [number(time.median) if time else "unfinished" if timing.timed else "unknown" for time in times],
         ">range": [f"{number(t.low)}-{number(t.high)}" if t and t.low != t.high else "" for t in times],
         ">share": [percent(share) for share in shares],
         "": [text(bar(share, largest), "cyan") for share in shares],
     }
 
 
-def _note(layer: LayerTime, unit: str) -> str:
+def _other_work(title: str, values: Sequence[int | None], timing: Timing) -> dict[str, list[object]]:
+    """No column where it would repeat the profile's own measure."""
+    return {} if title == f">{timing.unit}" else {title: [amount(value or None) for value in values]}
+
+
+def layer_note(layer: LayerTime, timing: Timing) -> str:
+    if layer.limited_by:
+        return f"limited by {layer.limited_by}"
+    if timing.profile.cycles_of == "NPU" and layer.backend == "CPU":
+        return "not estimated"
     if layer.role == "enclosing":
         return "includes the layers that it calls"
     if layer.role == "wait":
         return "waiting for the GPU"
-    return f"+ {duration(layer.waiting, unit)} waiting for the GPU" if layer.waiting else ""
+    return f"+ {duration(layer.waiting, timing.unit)} waiting for the GPU" if layer.waiting else ""
 
 
 def layer_table(layers: Sequence[LayerTime], timing: Timing) -> RenderableType:
@@ -73,11 +82,13 @@ def layer_table(layers: Sequence[LayerTime], timing: Timing) -> RenderableType:
             "backend": [layer.backend if several_backends else "" for layer in layers],
             **_times([layer.time for layer in layers], [layer.share for layer in layers], timing),
             "output": [TensorInfo(layer.shape).shape_text if layer.shape else "" for layer in layers],
-            ">MACs": [amount(layer.macs or None) for layer in layers],
-            ">ops": [amount(layer.ops or None) for layer in layers],
+            **_other_work(">MACs", [layer.macs for layer in layers], timing),
+            **_other_work(">ops", [layer.ops for layer in layers], timing),
+            ">weight bytes": [whole(layer.weight_bytes or None) for layer in layers],
+            ">output bytes": [whole(layer.activation_bytes) for layer in layers],
             ">MAC/s": [amount(layer.macs_per_second) for layer in layers],
             ">MAC/cycle": [amount(layer.macs_per_cycle) for layer in layers],
-            "note": [_note(layer, timing.unit) for layer in layers],
+            "note": [layer_note(layer, timing) for layer in layers],
         }
     )
 
@@ -88,7 +99,7 @@ def group_table(title: str, groups: Sequence[GroupTime], timing: Timing) -> Rend
             title: [short(group.name) for group in groups],
             ">count": [group.count for group in groups],
             **_times([group.time for group in groups], [group.share for group in groups], timing),
-            ">MACs": [amount(group.macs or None) for group in groups],
+            **_other_work(">MACs", [group.macs for group in groups], timing),
         }
     )
 
@@ -104,8 +115,10 @@ def layer_detail_table(timing: Timing) -> RenderableType | None:
         **{f">{side} ms": [_converter(each, side) for each in details] for side in ("unpack", "pack")},
         ">CPU cycles": [amount(each.get("cpu_cycles")) for each in details],
         ">accelerator cycles": [amount(each.get("accelerator_cycles")) for each in details],
+        ">energy uJ": [amount(each["energy"] * 1e6) if each.get("energy") else "" for each in details],
         **{f">{name}": [whole(each.get(name)) for each in counts] for name in {n: 0 for each in counts for n in each}},
     }
+    columns.pop(f">{timing.profile.cycles_of} cycles", None)  # The table of layers has them.
     rows = [index for index in range(len(details)) if any(cells[index] for cells in columns.values())]
     first: dict[str, Sequence[object]] = {">#": rows, "layer": [short(timing.layers[index].label) for index in rows]}
     return _Fitted(first | {title: [cells[row] for row in rows] for title, cells in columns.items()}) if rows else None
