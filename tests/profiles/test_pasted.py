@@ -64,6 +64,12 @@ def test_a_comma_that_may_mark_thousands_is_not_guessed(read):
     assert values(read("layer_name;latency\na;1,234\nb;0.5\n")) == [[1234, 0.5]]
 
 
+@pytest.mark.parametrize("grouped", ["62.272", "62,272", "62 272"])
+def test_counts_with_grouped_digits(read, grouped):
+    table = saved(TABLES["mltk"], ";").replace("62272", grouped) + "Total;;286988;133024;140857;;;\n"
+    assert facts(read(table)) == facts(read(TABLES["mltk"]))
+
+
 def test_a_type_with_commas_survives_semicolons(read):
     table = "node type, first, avg_ms, %, cdf%, mem KB, times called, name\n"
     table += "Add (ND, QS8), 1, 2.5, 100%, 100%, 0, 1, Delegate/Add (ND\t QS8):1\n"

@@ -12,13 +12,14 @@ from nndump.formats.profiles.source import DECIMAL, Source
 _SEPARATORS = ",;\t|"
 _LONGEST_LINE = 100_000  # Below the longest field that `csv` takes.
 _GROUPED = r"-?[1-9]\d{{0,2}}(?:[{}]\d{{3}}){{1,6}}(?:[{}]\d+)?"
+_GROUPED_COUNT = re.compile(r"[1-9]\d{0,2}(?:[.,]\d{3}){1,6}")
 _EITHER = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 _FRACTION = re.compile(r"-?\d+([.,])\d+(?:[eE][-+]?\d+)?")
 
 
 def column_key(title: str) -> str:
     """`Op Cycles` is `opcycles`, whatever its case, spaces and quotes."""
-    return re.sub(r"[^a-z0-9%]", "", title.lower())
+    return re.sub(r"[^\w%]|_", "", title.lower())
 
 
 @dataclass(frozen=True)
@@ -73,12 +74,18 @@ class Columns:
         """Whether a line that was not understood has enough cells and figures to have been a row."""
         cells = _trimmed(_split(line.text, self.separator))
         figures = sum(bool(re.match(r'[\s"]*-?\d', cell)) for cell in cells)
-        return len(cells) > 1 and figures >= max(len(self.keys) // 4, 1)
+        added_total = any(column_key(cell) in ("total", "sum") for cell in cells[:1])
+        return len(cells) > 1 and not added_total and figures >= max(len(self.keys) // 4, 1)
 
     def number(self, row: Row, key: str) -> float | None:
         """The cell as a measurement, which is never negative. Whole numbers stay exact."""
         value = self.signed(row, key)
         return None if value is None or value < 0 else value
+
+    def count(self, row: Row, key: str) -> float | None:
+        """The same for a column of whole numbers, in which `12.345` and `12,345` can only be grouped."""
+        cell = row.cells.get(key, "")
+        return int(re.sub(r"\D", "", cell)) if _GROUPED_COUNT.fullmatch(cell) else self.number(row, key)
 
     def signed(self, row: Row, key: str) -> float | None:
         cell = row.cells.get(key, "").removesuffix("%").strip()
@@ -99,15 +106,15 @@ class Columns:
         mark, grouping = (",", ". '\u202f") if mark == "," else (".", ", '\u202f")
         if re.fullmatch(_GROUPED.format(grouping, mark), cell):
             cell = re.sub(f"[{grouping}]", "", cell)
-        return cell.replace(mark, ".")
+        return cell.replace(",", ".")
 
     def _decimal_mark(self) -> str:
         """What the file's figures show it to be; empty if none does."""
         known = self.source.decimal_marks
         if self.separator not in known:
             cells = (cell.strip(' "%') for line in self.source.lines for cell in _split(line.text, self.separator))
-            marks = {found[1] for cell in cells if (found := _FRACTION.fullmatch(cell)) and not _EITHER.fullmatch(cell)}
-            known[self.separator] = "." if "." in marks else "," if marks else ""
+            marks = [found[1] for cell in cells if (found := _FRACTION.fullmatch(cell)) and not _EITHER.fullmatch(cell)]
+            known[self.separator] = max(".,", key=marks.count) if marks else ""
         return known[self.separator]
 
     def _rejoined(self, cells: list[str]) -> list[str]:

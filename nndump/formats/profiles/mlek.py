@@ -51,12 +51,14 @@ def _counter(line: LogLine) -> Counter | None:
     for first, later in _FIRST_NAMES.items():
         text = text.replace(f"{first}:", f"{later}:")
     # Where the number ends the line, only the line ending shows that it is whole.
-    found = _UNIT_LAST.search(text) or (line.ended and (_UNIT_FIRST.search(text) or _FULL.search(text)))
+    found = _UNIT_LAST.search(text) or _FULL.search(text) or (line.ended and _UNIT_FIRST.search(text))
     if not found:
         return None
     statistics: dict[str, float] = {
         key: _figure(found[key]) for key in ("total", "min", "max") if key in found.groupdict()
     }
+    if not line.ended:
+        statistics.pop("max", None)
     unit = "beats" if "_BEAT_" in found["name"] else found["unit"]  # They were once labelled as cycles.
     return Counter(found["name"], _figure(found["value"]), unit, statistics=statistics)
 

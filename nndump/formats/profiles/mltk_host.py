@@ -48,7 +48,11 @@ def _record(cells: Mapping[str, Any]) -> _Record:
 
 
 def _row_record(columns: Columns, row: Row) -> _Record:
-    numbers = {key: columns.number(row, key) for key in row.cells if key in _FIGURES}
+    numbers = {
+        key: columns.number(row, key) if _FIGURES[key] in ("time", "energy") else columns.count(row, key)
+        for key in row.cells
+        if key in _FIGURES
+    }
     return _record(row.cells | {key: value for key, value in numbers.items() if value is not None})
 
 
@@ -87,8 +91,9 @@ def _text_summary(source: Source) -> _Record:
 
 def _csv_summaries(source: Source) -> Iterator[_Record]:
     for columns, lines in tables(source, _SUMMARY_COLUMNS):
-        if lines and (row := columns.row(lines[0])) and not row.may_be_cut(*_FIGURES):
-            yield _row_record(columns, row)
+        for row in map(columns.row, filter(columns.resembles_row, lines[:2])):
+            if row and not row.may_be_cut(*_FIGURES):
+                yield _row_record(columns, row)
 
 
 def _summary_beside(source: Source, layers: list[_Record]) -> _Record:
@@ -169,7 +174,8 @@ def _read_csv(source: Source) -> Profile:
 
 def _read_json(source: Source) -> Profile:
     try:
-        document = json.loads("\n".join(line.text for line in source.lines))
+        text = "\n".join(line.text for line in source.lines)
+        document, _ = json.JSONDecoder().raw_decode(text, text.index("{"))  # A paste may have text around it.
         summary, records = _record(document["summary"]), [_record(layer) for layer in document["layers"]]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise source.error(f"is cut short or damaged, and no whole MLTK report: {error!s:.100}.") from error

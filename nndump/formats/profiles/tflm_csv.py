@@ -19,7 +19,9 @@ def _sums_header(source: Source, line: LogLine) -> Columns | None:
 
 
 def _ticks(columns: Columns, row: Row | None) -> str | None:
-    value = columns.signed(row, "ticks") if row and not row.may_be_cut("ticks") else None
+    if row is None or row.may_be_cut("ticks"):
+        return None
+    value = columns.count(row, "ticks") or columns.signed(row, "ticks")
     return None if value is None or value != int(value) else str(int(value))
 
 
@@ -36,7 +38,7 @@ def _read(source: Source) -> Profile:
         elif columns:
             row = columns.row(line)
             ticks = _ticks(columns, row)
-            if row and ticks and re.search(r'(?:^|\s)"?\d+$', row.cells["event"]):  # A logger's prefix may come first.
+            if row and ticks and row.cells["event"][-1:].isdigit():  # A logger's prefix may come first.
                 events.append(event_span(row.cells["tag"], ticks))
             elif not line.ended and (columns.resembles_row(line) or line.text.strip(' ",').isdigit()):
                 warnings.append(cut_short(line))

@@ -36,7 +36,7 @@ _WHOLE = 99.9  # The percentage of the network that the rows must reach, allowin
 def _layer(columns: Columns, row: Row, cycles: float, subgraph: int) -> Span:
     cells = row.cells
     operator = next((cells[key] for key in _OPERATOR_COLUMNS if key in cells), "")
-    macs = columns.number(row, "maccount")
+    macs = columns.count(row, "maccount")
     details: dict[str, Any] = {"op": operator, "npu_op": cells["nngoperator"], "macs": macs and int(macs)}
     details |= {"target": cells["target"]} if "target" in cells else {"npu_subgraph": subgraph}
     limits = {name: columns.number(row, key) or 0 for key, name in _LIMITS.items()}
@@ -56,9 +56,10 @@ def _layers(source: Source, warnings: list[str]) -> tuple[list[Span], bool]:
     for subgraph, (columns, lines) in enumerate(tables(source, _LAYER_COLUMNS, "name")):
         # Two columns are called `Network%`: whichever is first, it adds up to 100.
         share = "network%cycles" if "network%cycles" in columns.keys else "network%"
+        figure = columns.count if "target" in columns.keys else columns.number  # Only Regor's cycles are whole.
         for line in lines:
             row = columns.row(line)
-            cycles = columns.number(row, "opcycles") if row else None
+            cycles = figure(row, "opcycles") if row else None
             if not line.ended and (row is None or row.may_be_cut("opcycles", "maccount")):
                 warnings.append(cut_short(line))
                 cut = True
@@ -78,7 +79,7 @@ def _summaries(source: Source, warnings: list[str]) -> list[Run]:
     for columns, lines in tables(source, _SUMMARY_COLUMNS):
         for line in lines:
             row = columns.row(line)
-            if row and (total := columns.number(row, "cyclestotal")) is not None:
+            if row and (total := columns.count(row, "cyclestotal")) is not None:
                 if row.may_be_cut("cyclestotal") and not _time_agrees(columns, row, total):
                     warnings.append(cut_short(line))
                 else:
@@ -94,8 +95,11 @@ def _time_agrees(columns: Columns, row: Row, cycles: float) -> bool:
 
 
 def _summary(columns: Columns, row: Row, cycles: float) -> Run:
-    figures = {name: columns.number(row, name.replace("_", "")) for name in _SUMMARY_COUNTERS}
-    macs = columns.number(row, "nnmacs")
+    figures = {
+        name: (columns.number if unit == "KiB" else columns.count)(row, name.replace("_", ""))
+        for name, unit in _SUMMARY_COUNTERS.items()
+    }
+    macs = columns.count(row, "nnmacs")
     totals = {
         "macs": macs and int(macs),
         "clock_hz": columns.number(row, "coreclock"),

@@ -68,7 +68,7 @@ function colorings(items) {
   if (slowest) {
     ways.time = {
       color: (item) => (item.share == null ? null : timeScale(item.share / slowest.share)),
-      legend: [html("span", { class: "key" }, "share of time", ramp("time", "0", percent(slowest.share)))],
+      legend: [html("span", { class: "key" }, "share of the total", ramp("time", "0", percent(slowest.share)))],
     };
   }
   if (backends.length) {

@@ -28,6 +28,9 @@ def add_times(items: dict[str, Item], timing: Timing, graph: Graph | None) -> di
     keys = {}
     for row in timing.layers:
         layer = timed_layer(timing, row, graph)
+        if graph and layer and layer.operator and graph is timing.graph:
+            # A CONV_2D's time belongs on the convolution, and not on the activation that is fused into it.
+            layer = next((graph[at] for at in row.layer_ids if at == layer.operator.position), layer)
         if layer and layer_key(layer.id) in items and "share" not in items[layer_key(layer.id)]:
             keys[row.index] = layer_key(layer.id)
             items[keys[row.index]] |= {

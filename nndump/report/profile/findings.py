@@ -156,7 +156,7 @@ def _other_totals(timing: Timing) -> Iterator[str]:
         yield f"The source's own total is {_on_its_clock(timing.reported.median, timing, timing.profile.cycles_of)}."
     if timing.profile.estimated and totals.get("inference_time_s") and totals.get("clock_hz"):
         time, rate = duration(totals["inference_time_s"], "s"), amount(totals["clock_hz"])
-        yield f"That is {time} at the {rate}Hz that Vela assumed, without the operators that stay on the CPU."
+        yield f"The total is {time} at the {rate}Hz that Vela assumed, without the operators that stay on the CPU."
     if timing.warmup is not None:
         yield f"The first run took {duration(timing.warmup, timing.unit)}, and is set apart as the warm-up."
     if others := timing.profile.details.get("other_events"):
