@@ -63,7 +63,7 @@ SIGNATURES = {
     "Model": "path",
     "Model.run": "self, *inputs",
     "Port": "layer, slot=0",
-    "Profiler": "*, max_events=100000, accelerator=None, clock=...",
+    "Profiler": "*, max_events=100000, accelerator=None, clock=..., enabled=True, keep='first'",
     "Profiler.count": "self, name, value=1, *, unit='events'",
     "Profiler.run": "self, *, warmup=False",
     "Profiler.save": "self, path, *, force=False",
@@ -164,8 +164,9 @@ FIELDS = {
     "show {scratch}/logcat.txt": "kind tensors summary_count models execution_times_us rejections warnings",
     "convert {samples}/legacy {scratch}/all.npz": "written errors warnings commands",
     "graph {samples}/int8 -o {scratch}/graph.dot": "output layer_count network verdict findings warnings",
-    "profile {scratch}/spans.json": "format path runs summary warnings",
-    "profile {scratch}/spans.json --against {scratch}/spans.json": "format path runs summary against warnings",
+    "profile {scratch}/spans.json": "format path estimated cycles_of runs summary warnings",
+    "profile {scratch}/spans.json --against {scratch}/spans.json": """
+        format path estimated cycles_of runs summary against warnings""",
     "run {samples}/int8/0_network.armnn -i {samples}/int8 -o {scratch}/run": """
         model directory engine backend placement inputs outputs requests tensors files warnings
     """,
