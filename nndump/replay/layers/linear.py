@@ -57,7 +57,7 @@ def _samples(layer: Layer, x: FloatArray) -> FloatArray:
     return as_multiplied(layer, image(layer, x))
 
 
-def _patches(layer: Layer, x: FloatArray, kernel: tuple[int, ...], channels_out: int) -> FloatArray:
+def patches_of(layer: Layer, x: FloatArray, kernel: tuple[int, ...], channels_out: int) -> FloatArray:
     """A view [N, out H, out W, kernel H, kernel W, C] of what each output element reads."""
     top, bottom, left, right = layer.params["padding"]
     stride_y, stride_x = layer.params["stride"]
@@ -96,7 +96,7 @@ def convolution(layer: Layer, x: FloatArray, *computed: FloatArray) -> FloatArra
     groups, stray = divmod(x.shape[3], weights.shape[3])
     if stray or len(weights) % groups:
         raise _misfit(weights, x)
-    patches = _patches(layer, x, weights.shape[1:3], len(weights))
+    patches = patches_of(layer, x, weights.shape[1:3], len(weights))
     if groups == 1:
         sums = _correlate(patches, weights)
     else:
@@ -124,7 +124,7 @@ def depthwise_convolution(layer: Layer, x: FloatArray, *computed: FloatArray) ->
     if channels != x.shape[3]:
         affordable((*x.shape[:3], channels))
         x = np.repeat(x, channels // x.shape[3], axis=3)
-    patches = _patches(layer, x, weights.shape[1:3], channels)
+    patches = patches_of(layer, x, weights.shape[1:3], channels)
     return from_nhwc(layer, _biased(_correlate_channels(patches, weights[0]), bias))
 
 

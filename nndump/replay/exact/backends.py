@@ -1,0 +1,129 @@
+"""The `Arithmetic` of a backend that is known bit for bit."""
+
+from collections.abc import Collection
+from functools import cached_property
+
+import numpy as np
+
+from nndump.core import DataType, FloatArray, Graph, Layer
+from nndump.core.ops import moves_only
+from nndump.replay.arithmetic import AnyBackend, Jitter
+from nndump.replay.exact.compute_library import CPU_ACC, GPU_ACC
+from nndump.replay.exact.cpu_ref import CPU_REF
+from nndump.replay.exact.litert import BUILTIN, REFERENCE
+from nndump.replay.exact.rules import FLOATS, SUMS, Grid, Rule, Rules, Site, kind_of
+from nndump.replay.exact.xnnpack import XNNPACK
+from nndump.replay.executor import Finish, as_declared
+from nndump.replay.layers import UnsupportedLayer
+from nndump.replay.rounding import storage_type
+
+RULES: dict[str, Rules] = {
+    "reference": REFERENCE,
+    "builtin": BUILTIN,
+    "xnnpack": XNNPACK,
+    "CpuRef": CPU_REF,
+    "CpuAcc": CPU_ACC,
+    "GpuAcc": GPU_ACC,
+}
+_ONLY_ARM = ("CpuAcc", "GpuAcc")
+
+# With an output that is not quantized, every backend gives the nearest value: IEEE 754 demands it, or none is nearer.
+_NEAREST = {"Dequantize", "ArgMinMax", "Addition", "Subtraction", "Multiplication", "Floor"}
+
+# As in kernels, numpy finds the parameters that fit no input: those of a corrupt file, or of a faulty stand-in.
+_MISFIT = (UnsupportedLayer, LookupError, ValueError, ArithmeticError)
+
+
+class Exact:
+    """One build of one backend, running one graph. A layer that it has no rule for is rounded once, as declared."""
+
+    half: Collection[int] = ()
+
+    def __init__(self, graph: Graph, backend: str, arm: bool = True) -> None:
+        self.graph, self.backend, self.arm = graph, backend, arm
+        self._named = any(layer.backend == backend for layer in graph)
+        self._planned: dict[int, tuple[Layer, tuple[Grid, Rule] | None]] = {}
+
+    @property
+    def name(self) -> str:
+        return self.backend if self.backend in _ONLY_ARM else f"{self.backend} on {'Arm' if self.arm else 'x86'}"
+
+    def expected(self) -> Finish:
+        return self._finish
+
+    def sample(self, seed: int, strength: float = 1.0, half: Collection[int] = ()) -> Jitter:
+        """Another release may round otherwise, so what does not match is held to the band of any backend."""
+        return AnyBackend().sample(seed, strength, half)
+
+    @cached_property
+    def inexact(self) -> tuple[Layer, ...]:
+        """The layers that it has no exact rule for."""
+        return tuple(layer for layer in self.graph if not self.is_exact(layer))
+
+    def is_exact(self, layer: Layer) -> bool:
+        if not layer.inputs or not layer.outputs or self._only_copies(layer) or self._rule(layer):
+            return True
+        if layer.type == "Cast":
+            return True
+        if any(info.quantization for info in layer.outputs) or layer.half:
+            return False
+        infos = (*layer.outputs, *map(self.graph.info, layer.inputs))
+        whole = all(info.dtype in (DataType.SIGNED32, DataType.SIGNED64, DataType.BOOLEAN) for info in infos)
+        return whole or moves_only(layer) or kind_of(layer) in _NEAREST
+
+    def _only_copies(self, layer: Layer) -> bool:
+        grids = {Grid.of(info) for info in (*layer.outputs, *map(self.graph.info, layer.inputs)) if info.quantization}
+        return moves_only(layer) and len(grids) == 1
+
+    def _finish(self, layer: Layer, slot: int, inputs: list[FloatArray], exact: FloatArray) -> FloatArray:
+        if not (found := self._rule(layer)):
+            return as_declared(layer, slot, inputs, exact)
+        output, rule = found
+        try:
+            steps = rule(inputs, exact)
+        except _MISFIT:
+            return as_declared(layer, slot, inputs, exact)
+        stored: FloatArray = np.clip(steps, *output.limits, dtype=np.float64)
+        stored *= float(output.scale)
+        stored += 0.0  # Integers have no negative zero.
+        return stored
+
+    def _rule(self, layer: Layer) -> tuple[Grid, Rule] | None:
+        """One plan is kept for each id: the search tries thousands of stand-ins, each with weights of its own."""
+        planned, found = self._planned.get(layer.id, (None, None))
+        if planned is not layer:
+            found = self._plan(layer)
+            self._planned[layer.id] = layer, found
+        return found
+
+    def _plan(self, layer: Layer) -> tuple[Grid, Rule] | None:
+        if len(layer.outputs) != 1 or not layer.inputs:
+            return None
+        if self._only_copies(layer) and layer.type not in ("Maximum", "Minimum"):
+            return None
+        infos = [self.graph.info(port) for port in layer.inputs]
+        inputs, output = tuple(filter(None, map(Grid.of, infos))), Grid.of(layer.outputs[0])
+        if layer.type == "Dequantize" and storage_type(layer, 0) is DataType.FLOAT32:
+            output = FLOATS
+        from_floats = layer.type == "Quantize" and infos[0].dtype is DataType.FLOAT32
+        if not output or not (from_floats or len(inputs) == len(infos)):
+            return None
+        # A layer that one backend lacks is handed to the next, and a DOT says so.
+        backend = layer.backend if self._named and layer.backend in RULES else self.backend
+        site = Site(self.graph, layer, inputs, output, self.arm)
+        planner = RULES[backend].get(site.kind)
+        if planner is None or (site.kind in SUMS and site.weight_scales is None):
+            return None
+        try:
+            with np.errstate(all="ignore"):
+                rule = planner(site)
+        except _MISFIT:
+            return None
+        return (output, rule) if rule else None
+
+
+def builds(graph: Graph, backend: str) -> list[Exact]:
+    """The builds of a backend, Arm's first. None for one without exact rules, such as `gpu`."""
+    if backend not in RULES:
+        return []
+    return [Exact(graph, backend, arm) for arm in ((True,) if backend in _ONLY_ARM else (True, False))]

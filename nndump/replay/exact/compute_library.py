@@ -1,0 +1,125 @@
+"""Arm NN's CpuAcc and GpuAcc, whose kernels are the Compute Library's."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from nndump.core import Array
+from nndump.replay.exact import bilinear, softmax
+from nndump.replay.exact.cpu_ref import rounded
+from nndump.replay.exact.fixed_point import integers, round_away, shift_up, twice_away
+from nndump.replay.exact.rules import F32, SUMS, Planner, Rule, Site, in_vectors, multiply_add
+
+
+def _sum(site: Site) -> Rule | None:
+    return None if site.input.wide else site.requantized(twice_away, site.factor32)
+
+
+def _stored(site: Site, compute: Callable[..., Array]) -> Rule:
+    def in_steps(*steps: Array) -> Array:
+        stored = (each + grid.zero_point for each, grid in zip(steps, site.inputs, strict=True))
+        return compute(*stored) - site.output.zero_point
+
+    return site.of_steps(in_steps)
+
+
+def _broadcast_along_channels(site: Site) -> int | None:
+    """The input that has one value for all of the last axis, where the other has several."""
+    sizes = site.shape(0)[-1], site.shape(1)[-1]
+    return None if sizes[0] == sizes[1] else sizes.index(min(sizes))
+
+
+def _combined(site: Site) -> Rule | None:
+    """A sum or a difference, with 11 bits of fraction, which are rounded off in two goes."""
+    ratios = [grid.scale / site.output.scale for grid in site.inputs]
+    if max(ratios) > 15 or site.input.wide:
+        return None
+    offset = np.asarray(site.output.zero_point, F32)
+    if site.kind == "Subtraction":
+        ratios[1] = -ratios[1]
+    for ratio, grid in zip(ratios, site.inputs, strict=True):
+        offset = multiply_add(-ratio, grid.zero_point, offset, fused=True)
+    broadcast = _broadcast_along_channels(site)
+
+    def fixed(real: Array | np.float32) -> Array:
+        return integers(round_away(real * 2048))
+
+    def compute(*stored: Array) -> Array:
+        total = fixed(offset)
+        for position, (ratio, values) in enumerate(zip(ratios, stored, strict=True)):
+            total = total + (fixed(values.astype(F32) * ratio) if position == broadcast else values * fixed(ratio))
+        return shift_up(shift_up(total, 3), 8)
+
+    return _stored(site, compute)
+
+
+def _multiplication(site: Site) -> Rule | None:
+    """With 18 bits of fraction, which are rounded off in three goes. That leaves values an eighth of a step high."""
+    factor = integers(site.input.scale * site.inputs[1].scale / site.output.scale * 2**18)
+    return site.of_steps(lambda a, b: shift_up(shift_up(a * b * factor >> 8, 8), 2))
+
+
+def _average(site: Site) -> Rule | None:
+    def divide(totals: Array, counts: Array) -> Array:
+        stored = totals + site.input.zero_point * counts
+        return np.asarray(np.floor(stored * (1 / counts).astype(F32).astype(np.float64) + 0.5) - site.input.zero_point)
+
+    return site.of_totals(divide) if site.input == site.output else None
+
+
+def _mean(site: Site) -> Rule | None:
+    if site.input != site.output:
+        return None
+
+    scale, zero_point, _ = site.input
+    offset = zero_point - scale * zero_point / scale  # Not always 0, and then it decides ties.
+
+    def compute(stored: Array) -> Array:
+        for axis in site.layer.params["axes"]:
+            share = scale / (scale * stored.shape[axis])
+            stored = np.rint(multiply_add(stored.sum(axis, keepdims=True).astype(F32), share, offset, fused=False))
+        return stored
+
+    return _stored(site, compute)
+
+
+def _elementwise(operation: Callable[[Array, Array], Array]) -> Planner:
+    """In float32. The vector loop adds a half with the real sign and drops the fraction, so int8 can be a step off."""
+
+    def plan(site: Site) -> Rule:
+        scale, zero_point, _ = site.output
+
+        def compute(a: Array, b: Array) -> Array:
+            real = operation(site.inputs[0].real32(a), site.inputs[1].real32(b))
+            half = 0.5 if site.output.unsigned else np.where(real < 0, -0.5, 0.5)
+            in_vector = np.trunc(multiply_add(real, 1 / scale, zero_point + half, fused=False)) - zero_point
+            return np.where(in_vectors(real.shape[-1], 16), in_vector, round_away(real / scale))
+
+        return site.of_steps(compute)
+
+    return plan
+
+
+def _table(site: Site) -> Rule | None:
+    return site.float_table(lambda real: round_away(real / site.output.scale))
+
+
+CPU_ACC: dict[str, Planner] = {
+    **dict.fromkeys(SUMS, _sum),
+    "Addition": _combined,
+    "Subtraction": _combined,
+    "Multiplication": _multiplication,
+    "Average": _average,
+    "Mean": _mean,
+    "Bilinear": bilinear.cpu_acc,
+    "Softmax": softmax.cpu_acc,
+    **dict.fromkeys(
+        ("Sigmoid", "TanH", "HardSwish", "LeakyReLu", "BoundedReLu", "Exp", "Log", "Rsqrt", "Sin", "Abs"), _table
+    ),
+    **dict.fromkeys(("ReLu", "Concat", "Quantize"), rounded),
+    "Maximum": _elementwise(np.maximum),
+    "Minimum": _elementwise(np.minimum),
+    "Prelu": _elementwise(lambda x, alpha: np.where(x > 0, x, x * alpha)),
+}
+
+GPU_ACC: dict[str, Planner] = dict.fromkeys(SUMS, _sum)
