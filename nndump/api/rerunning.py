@@ -9,13 +9,15 @@ from pathlib import Path
 from nndump.api.export_names import request_prefix, safe_name
 from nndump.api.tensor_exporter import Exporter
 from nndump.capture.names import graph_name, log_name
-from nndump.core import Capture, DataType, Graph, Network, NndumpError, Request, StoredTensor
+from nndump.core import Capture, Graph, Network, NndumpError, Request, StoredTensor
+from nndump.devices.litert import KERNELS
+from nndump.formats.executenetwork import obstacles, output_order
 from nndump.formats.files import atomic_write
 from nndump.report.conversion import Conversion
 
 DEVICE_FOLDER = "/data/local/tmp"
 _BACKENDS = ("GpuAcc", "CpuAcc", "CpuRef")
-_UNREADABLE_INPUTS = (DataType.FLOAT16, DataType.BFLOAT16, DataType.BOOLEAN, DataType.SIGNED64)
+_NOT_ARM_NN = {*KERNELS, "CPU"}  # What `run --device` may record.
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def prepare_rerun(capture: Capture, folder: Path, exporter: Exporter) -> Convers
             with rerun.model.open("rb") as model, atomic_write(folder / rerun.model_name, force=exporter.force) as copy:
                 shutil.copyfileobj(model, copy)
             exporter.written.append(folder / rerun.model_name)
-            exporter.warnings += _obstacles(rerun)
+            exporter.warnings += (f"{rerun.model}: {obstacle}." for obstacle in obstacles(rerun.graph))
             run = f"cd {remote} && {shlex.join(_arguments(rerun, requests))} > {log_name(rerun.network.id)}"
             runs.append(["adb", "shell", run])
     commands = [["adb", "push", f"{folder}/.", remote], *runs, ["adb", "pull", f"{remote}/.", f"{folder}"]]
@@ -77,25 +79,13 @@ def _reruns(capture: Capture, errors: list[str]) -> Iterator[_Rerun]:
 
 def _arguments(rerun: _Rerun, requests: list[Request]) -> list[str]:
     graph = rerun.graph
-    used = {layer.backend for layer in graph if layer.backend} or set(_BACKENDS)
+    used = {layer.backend for layer in graph if layer.backend} - _NOT_ARM_NN or set(_BACKENDS)
     backends = sorted(used - set(_BACKENDS)) + [name for name in _BACKENDS if name in used | {"CpuRef"}]
     arguments = ["ExecuteNetwork", "-m", rerun.model_name, "-c", ",".join(backends), "-p", "-v"]
     if any(layer.half for layer in graph):
         arguments.append("--fp16-turbo-mode")
     if len(graph.inputs) > 1:
         arguments += ["-i", ",".join(layer.name for layer in graph.inputs)]
-    # It keeps outputs in a map by name, so Output_10 is written before Output_2.
-    order = sorted(range(len(graph.outputs)), key=lambda index: graph.outputs[index].name)
     inputs = [name for request in requests for name in rerun.inputs(request)]
-    outputs = [rerun.file_name(request, "Output", index) for request in requests for index in order]
+    outputs = [rerun.file_name(request, "Output", index) for request in requests for index in output_order(graph)]
     return [*arguments, "-I", str(len(requests)), "-d", ",".join(inputs), "-w", ",".join(outputs)]
-
-
-def _obstacles(rerun: _Rerun) -> Iterator[str]:
-    graph = rerun.graph
-    for dtype in _UNREADABLE_INPUTS:
-        if any(info.dtype is dtype for layer in graph.inputs for info in layer.outputs):
-            yield f"{rerun.model}: has a {dtype} input, which ExecuteNetwork 23.08 cannot read."
-    for role, layers in (("inputs", graph.inputs), ("outputs", graph.outputs)):
-        if len({layer.name for layer in layers}) < len(layers):
-            yield f"{rerun.model}: two {role} have one name, so ExecuteNetwork cannot tell them apart."

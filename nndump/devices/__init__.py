@@ -30,6 +30,7 @@ _BUILT_IN = {
     "replay": "nndump.devices.host:open_host",
     "litert": "nndump.devices.litert:open_litert",
     "delegate": "nndump.devices.litert:open_delegate",
+    "adb": "nndump.devices.android:open_adb",
     "exec": "nndump.devices.program:Program",
 }
 

@@ -112,7 +112,7 @@ class Options:
     """The `--device-option`s of one device. It takes those that it knows, and passes on or refuses the rest."""
 
     def __init__(self, device: str, given: Mapping[str, str]) -> None:
-        self._device = device
+        self.device = device
         self._rest = dict(given)
         self._known: list[str] = []
         self.backend = self.take("backend")
@@ -129,14 +129,14 @@ class Options:
         except ValueError:
             value = math.nan
         if not 0 < value < 1e6:
-            raise SetupError(f"{self._device}: {key}={text} is not valid; give a positive number, under a million.")
+            raise SetupError(f"{self.device}: {key}={text} is not valid; give a positive number, under a million.")
         return value
 
     def choice(self, key: str, *choices: str) -> str:
         """One of `choices`, of which the first is the default."""
         text = self.take(key) or choices[0]
         if text.lower() not in choices:
-            raise SetupError(f"{self._device}: {key}={text} is not valid; give {' or '.join(choices)}.")
+            raise SetupError(f"{self.device}: {key}={text} is not valid; give {' or '.join(choices)}.")
         return text.lower()
 
     def rest(self) -> dict[str, str]:
@@ -144,7 +144,7 @@ class Options:
 
     def refuse_rest(self) -> None:
         for key in self._rest:
-            raise SetupError(f"{self._device}: has no option {key}; it takes {', '.join(sorted(self._known))}.")
+            raise SetupError(f"{self.device}: has no option {key}; it takes {', '.join(sorted(self._known))}.")
 
 
 def no_layer_values(device: str) -> SetupError:
@@ -189,3 +189,18 @@ def output_tensor(model: Path, values: Array, info: TensorInfo) -> Tensor:
     if info.dtype is None or not values.size:
         raise NndumpError(f"{model}: an output is empty, or has a type that nndump cannot hold.")
     return Tensor(np.atleast_1d(values), info)
+
+
+def output_sizes(device: str, model: Path, graph: Graph) -> list[int]:
+    """In bytes, for a runner that gives raw outputs with nothing to describe them."""
+    sizes = []
+    for index, info in enumerate(graph.bound_infos("Output")):
+        if not info.nbytes:
+            raise Refusal(f"{model}: does not state the type and shape of Output{index}, which {device} needs.")
+        sizes.append(info.nbytes)
+    return sizes
+
+
+def raw_output(content: bytes | memoryview, info: TensorInfo) -> Tensor:
+    assert info.dtype is not None
+    return Tensor(np.frombuffer(content, info.dtype.numpy).reshape(info.known_shape).copy(), info)

@@ -6,8 +6,9 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,16 +71,35 @@ def ending(status: int) -> str:
     return signal.Signals(number).name if number in set(signal.Signals) else f"exit status {status}"
 
 
-def last_words(log: str) -> str:
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Holds back Ctrl-C and SIGTERM while a device is put back in order. They take effect afterwards."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    held: list[int] = []
+    stopping = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+    handlers = {each: signal.signal(each, lambda number, _frame: held.append(number)) for each in stopping}
+    try:
+        yield
+    finally:
+        for each, handler in handlers.items():
+            signal.signal(each, handler)
+        if held:
+            signal.raise_signal(held[0])
+
+
+def last_words(log: str, *, complaints_only: bool = False) -> str:
     """The line of a log that is likeliest to say why a program failed."""
     lines = [" ".join(line.split()) for line in log.splitlines() if line.strip()]
     complaints = [line for line in lines if _COMPLAINT.search(line)]
-    return shortened((complaints or lines or [""])[-1], 300).rstrip(".")
+    candidates = complaints if complaints or complaints_only else lines
+    return shortened(candidates[-1], 300).rstrip(".") if candidates else ""
 
 
-def because(log: str) -> str:
+def because(log: str, *, complaints_only: bool = False) -> str:
     """`: its last words`, to end a sentence with."""
-    words = last_words(log)
+    words = last_words(log, complaints_only=complaints_only)
     return f": {words}" if words else ""
 
 

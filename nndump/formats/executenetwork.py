@@ -2,12 +2,13 @@
 
 import io
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
-from nndump.core import DataType, FormatError, NndumpError, Tensor, TensorInfo
+from nndump.core import DataType, FormatError, Graph, NndumpError, Tensor, TensorInfo
 from nndump.core.limits import MAX_ELEMENTS
 from nndump.formats.hints import fitted_shape
 from nndump.formats.text_values import Text, Values, as_tensor, padded
@@ -17,6 +18,26 @@ _BLOCK_VALUES = 1 << 16
 # `Output_0: `, or from 23.08 `Output_0, Float32 : `. A name may hold colons, but numbers do not.
 _LABEL = re.compile(rb"\s*[^\r\n]{0,1000}: ")
 _SHORTEST_LABEL = re.compile(rb"[^\r\n]{0,1000}?: ")
+_UNREADABLE_INPUTS = (DataType.FLOAT16, DataType.BFLOAT16, DataType.BOOLEAN, DataType.SIGNED64)
+_UNWRITABLE_OUTPUTS = (DataType.FLOAT16, DataType.BFLOAT16, DataType.QSYMM_S16)
+
+
+def obstacles(graph: Graph) -> Iterator[str]:
+    """Why ExecuteNetwork cannot take a network's inputs, or give its outputs."""
+    for role, types, verb in (("Input", _UNREADABLE_INPUTS, "read"), ("Output", _UNWRITABLE_OUTPUTS, "write")):
+        for dtype in types:
+            if any(info.dtype is dtype for info in graph.bound_infos(role)):
+                yield f"has a {dtype} {role.lower()}, which ExecuteNetwork 23.08 cannot {verb}"
+    for role, layers in (("inputs", graph.inputs), ("outputs", graph.outputs)):
+        if len({layer.name for layer in layers}) < len(layers):
+            yield f"two {role} have one name, so ExecuteNetwork cannot tell them apart"
+    if len(graph.inputs) > 1 and any("," in layer.name for layer in graph.inputs):
+        yield "an input has a comma in its name, where ExecuteNetwork's -i would split it"
+
+
+def output_order(graph: Graph) -> list[int]:
+    """The outputs' indices in the order of -w. It keeps them in a map by name, so Output_10 comes before Output_2."""
+    return sorted(range(len(graph.outputs)), key=lambda index: graph.outputs[index].name)
 
 
 def read_output(path: Path, info: TensorInfo | None = None) -> Tensor:

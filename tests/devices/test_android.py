@@ -1,0 +1,184 @@
+"""`adb:*`."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import nndump
+from nndump.core import NndumpWarning, Tensor
+from nndump.devices import Crash, Hang, Refusal, SetupError, Where, open_device
+from tests.devices.conftest import STAND_INS
+from tests.paths import SAMPLES
+from tests.tflite_builder import Builder, litert
+from tests.tflite_writer import pack, unpack
+
+
+@pytest.fixture
+def case(tmp_path):
+    """A model whose inputs and outputs are not in the order of their names, and its inputs."""
+    net = Builder()
+    x, y = net.input(1, 4, 3, 2), net.input(2)
+    path = tmp_path / "a:b, it's $(x).tflite"
+    net.save(path, net.op("SUB", x, y, FusedActivationFunction=0), net.conv(x, 5), precision="int8")
+    content = unpack(path.read_bytes())
+    main = content.subgraphs[0]
+    main.tensors[main.inputs[0]].name = "z:0; `reboot`"
+    path.write_bytes(pack(content))
+    return path, [Tensor(values) for values in net.inputs("int8")]
+
+
+def run_once(phone, name, case, **options):
+    with open_device(name, phone.options(**options)) as device:
+        return device.run(*case)
+
+
+def test_benchmark_model_gives_the_outputs_and_leaves_nothing(phone, case, tmp_path):
+    model, inputs = case
+    requests = [[tensor.data for tensor in inputs], [np.flip(tensor.data) for tensor in inputs]]
+    options = phone.options(nnapi_accelerator_name="arm nn; $HOME")
+    result = nndump.run(model, requests[0] + requests[1], tmp_path / "out", device="adb:nnapi", device_options=options)
+    assert (result.placement.where, result.warnings) == (Where.DEVICE, ())
+    for request, given in zip(nndump.open(tmp_path / "out").networks[0].requests, requests, strict=True):
+        for found, expected in zip(request.outputs.values(), litert(model, given), strict=True):
+            np.testing.assert_array_equal(found.load(), expected)
+    wanted = {"--use_nnapi=true", "--use_xnnpack=false", "--num_runs=1", "--nnapi_accelerator_name=arm nn; $HOME"}
+    assert wanted <= set(phone.lines("flags"))
+    assert list(phone.folder.iterdir()) == []
+
+
+def test_a_hang_is_ended_on_the_phone_and_the_next_run_has_no_stale_output(phone, case):
+    with open_device("adb:gpu", phone.options(upload=STAND_INS / "bin/benchmark_model")) as device:
+        assert device.backend == "gpu"
+        assert device.run(*case).outputs
+        phone.set("fault", "hang")
+        device.timeout = 1.5
+        with pytest.raises(Hang):
+            device.run(*case)
+        assert not phone.runs("runner")
+        device.timeout = 60
+        phone.set("fault", "no file")
+        with pytest.raises(SetupError, match="wrote no output file"):
+            device.run(*case)
+        phone.set("fault", "crash")
+        with pytest.raises(Crash, match="SIGABRT"):
+            device.run(*case)
+    assert list(phone.folder.iterdir()) == []
+
+
+def test_what_fell_back(mock_phone, case):
+    mock_phone.set("fault", "partial")
+    placement = run_once(mock_phone, "adb:gpu", case).placement
+    assert str(placement) == "some operators fell back to the CPU (SUB: Operation is not supported)"
+    mock_phone.set("fault", "cpu")
+    assert run_once(mock_phone, "adb:delegate", case, library="/vendor/lib.so").placement.where is Where.CPU
+    assert "--external_delegate_path=/vendor/lib.so" in mock_phone.lines("flags")
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "error", "message"),
+    [
+        ("gpu", "old", SetupError, "too old to write outputs; use one from TensorFlow 2.11"),
+        ("gpu", "short", SetupError, "wrote 83 bytes of output, not 84"),
+        ("gpu", "link", SetupError, r"cannot start: CANNOT LINK .*libc\+\+_shared.so"),
+        ("gpu", "no delegate", SetupError, "did not create the delegate; check"),
+        ("gpu", "refuse", Refusal, r"declines it \(Failed to apply GPU delegate\): .*Unsupported broadcast"),
+        ("gpu", "invoke", Crash, "failed to invoke"),
+        ("armnn", "crash", Crash, r"\(SIGABRT\).*EnqueueWorkload failed"),
+        ("armnn", "short", SetupError, "without the values of"),
+        ("armnn", "Fatal: Not built with serialization support.", SetupError, "-DBUILD_ARMNN_SERIALIZER=1"),
+        ("armnn", "Error: The program option 'model-format' is mandatory but wasn't provided.", SetupError, "too old"),
+        ("armnn", "Warning: Layer of type Tile is not supported", Refusal, "GpuAcc declines it: .*Tile.*fallback="),
+    ],
+)
+def test_each_failure_of_a_binary_has_its_kind(mock_phone, case, name, fault, error, message):
+    mock_phone.set("fault", fault)
+    with pytest.raises(error, match=message) as raised:
+        run_once(mock_phone, f"adb:{name}", case)
+    assert "\n" not in str(raised.value)
+    assert list(mock_phone.folder.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("gpu", {"use_gpus": "true"}, "has no flag --use_gpus"),
+        ("gpu", {"num_runs": "5"}, "sets benchmark_model's --num_runs itself"),
+        ("gpu", {"binary": "absent"}, "has no .*absent; push it to"),
+        ("gpu", {"binary": "plain"}, "plain is not executable; run `adb shell 'chmod"),
+        ("gpu", {"upload": "absent"}, "absent: no such file"),
+        ("gpu", {"serial": "other"}, "finds no device other; it has phone"),
+        ("delegate", {}, "needs its library"),
+        ("armnn", {"backend": "GpuAcc,CpuAcc"}, "list the others in fallback="),
+        ("R58M", {}, "a phone has adb:gpu"),
+    ],
+)
+def test_a_mistake_in_the_options(mock_phone, case, name, options, message):
+    (mock_phone.folder / "plain").touch()
+    with pytest.raises(SetupError, match=message):
+        run_once(mock_phone, f"adb:{name}", case, **options)
+
+
+@pytest.mark.parametrize(
+    ("listed", "message"),
+    [
+        ("", "finds no device; plug in"),
+        ("a\tdevice\r\nb\tdevice\r\n", "several devices, a, b; choose one"),
+        ("a\tunauthorized\n", "a: is unauthorized; unlock"),
+        ("a\toffline\n", "a: is offline"),
+        ("a\tno permissions (user in plugdev group; are your udev rules wrong?)\n", "udev rule"),
+        ("a\trecovery\n", "is in the state recovery"),
+    ],
+)
+def test_a_phone_that_cannot_be_used(mock_phone, case, listed, message):
+    mock_phone.set("devices", listed)
+    with pytest.raises(SetupError, match=message):
+        run_once(mock_phone, "adb:gpu", case)
+
+
+def test_the_serial_chooses_among_several(mock_phone, monkeypatch):
+    mock_phone.set("devices", "a\tunauthorized\nb\tdevice\nc\tdevice\n")
+    monkeypatch.setenv("ANDROID_SERIAL", "b")
+    for options, serial in (({}, "b"), ({"serial": "c"}, "c")):
+        with open_device("adb:gpu", mock_phone.options(**options)):
+            assert mock_phone.lines("serial") == [serial]
+
+
+def test_without_adb(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(SetupError, match="adb: is not on PATH"), open_device("adb:gpu"):
+        pass
+
+
+def test_a_lost_link_is_no_fault_of_the_model(mock_phone, case):
+    mock_phone.set("fault", "unplug")
+    left = pytest.warns(NndumpWarning, match="remove them with `adb -s phone shell")
+    with left, pytest.raises(SetupError, match="the connection was lost"):
+        run_once(mock_phone, "adb:gpu", case)
+
+
+def test_execute_network_binds_by_name(phone, case):
+    model, inputs = case
+    shutil.copy(STAND_INS / "bin/ExecuteNetwork", phone.folder)
+    run = run_once(phone, "adb:armnn", case, backend="CpuAcc", fallback="CpuRef", **{"fp16-turbo-mode": "true"})
+    for found, expected in zip(run.outputs, litert(model, [tensor.data for tensor in inputs]), strict=True):
+        np.testing.assert_allclose(found.data.astype(int), expected, atol=1)
+    assert (run.placement.where, run.placement.reason) == (Where.PARTLY, "Subtraction on CpuRef")
+    assert {"CpuAcc,CpuRef", "--fp16-turbo-mode=true"} <= set(phone.lines("flags"))
+    assert [path.name for path in phone.folder.iterdir()] == ["ExecuteNetwork"]
+
+
+def test_execute_network_reruns_a_capture(mock_phone, tmp_path):
+    source = SAMPLES / "float"
+    model, first = source / "0_network.armnn", source / "0_1.dump_Input0.dump"
+    result = nndump.run(model, first, tmp_path, device="adb:armnn", device_options=mock_phone.options())
+    assert (result.backend, result.placement.where) == ("GpuAcc", Where.DEVICE)
+    output = "0_1.dump_Output0.dump"
+    np.testing.assert_allclose(nndump.load(tmp_path / output), nndump.load(source / output), atol=1e-5)
+
+
+def test_execute_network_is_not_given_what_it_would_misread(mock_phone, tmp_path):
+    net = Builder()
+    model = net.save(tmp_path / "m.tflite", net.conv(net.input(1, 2, 2, 2), 2), precision="int16")
+    with pytest.raises(Refusal, match="has a QSymmS16 output"):
+        run_once(mock_phone, "adb:armnn", (model, [Tensor(net.inputs("int16")[0])]))
