@@ -149,6 +149,7 @@ FLAGS = {
     "profile": f"--model --network --format --clock --against --fail-over --top --trace {EXPORTS}",
     "run": "-i --input -o --output --device --device-option --layers --profile --force",
     "rename": "--assign --dry-run",
+    "capture": "-o --output -s --serial --seconds --profile --driver-flags --folder --dry-run --force",
 }
 
 COMPARISON = "verdict rule reference candidate networks findings tensors layers warnings"

@@ -1,0 +1,92 @@
+"""`capture`: a dump directory from the Arm NN driver of a phone."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from nndump.capture.names import log_owner, parse_name
+from nndump.core import NndumpError, NndumpWarning
+from nndump.devices import SetupError
+from nndump.devices.android.driver_service import Found, Plan, Session, inspect, make_plan
+from nndump.devices.android.phone import Phone, scratch_folder
+from nndump.formats.files import refuse_overwrite, staged_directory
+
+
+@dataclass(frozen=True)
+class Planned:
+    directory: Path
+    plan: Plan
+    phone: Phone | None  # None only in a dry run.
+    force: bool
+    warnings: tuple[str, ...] = ()
+
+
+def plan_capture(
+    directory: Path, *, serial: str | None, folder: str, flags: Sequence[str], dry_run: bool, force: bool
+) -> Planned:
+    """Ask the phone how its driver runs, and change nothing. A dry run also works with no phone."""
+    if not folder.startswith("/"):
+        raise NndumpError(f"{folder}: is not an absolute path on the phone.")
+    _replaceable(directory, force)
+    try:
+        phone = Phone(serial)
+        return Planned(directory, make_plan(inspect(phone), scratch_folder(folder), directory, flags), phone, force)
+    except SetupError as error:
+        if not dry_run:
+            raise
+        plan = make_plan(Found(), f"{folder.rstrip('/')}/nndump", directory, flags)
+        note = f"{error} This plan is for a typical phone; the driver's path and its own flags are an example."
+        return Planned(directory, plan, None, force, (note,))
+
+
+def capture(planned: Planned, wait: Callable[[], None]) -> list[Path]:
+    """Carry out a plan, and give the files written. `wait` returns once the app has run.
+
+    If it is interrupted instead, the dumps so far are still pulled, and then the interrupt goes on.
+    """
+    assert planned.phone is not None
+    session, directory = Session(planned.phone, planned.plan), planned.directory
+    interrupt = None
+    try:
+        with session.rooted():
+            with staged_directory(directory, partial(_replaceable, directory, planned.force)) as staging:
+                with session.dumping():
+                    try:
+                        wait()
+                    except KeyboardInterrupt as stop:
+                        interrupt = stop
+                session.pull(staging)
+                files = [directory / path.name for path in sorted(staging.iterdir())]
+                if not files:
+                    session.release()
+                    raise interrupt or _nothing_dumped(planned.phone)
+            session.release()
+    finally:
+        for note in session.notes:
+            warnings.warn(note, NndumpWarning, stacklevel=2)
+        if session.undone:
+            commands = "; ".join(step.command for step in session.undone)
+            warnings.warn(f"{planned.phone.serial}: to finish by hand, run: {commands}", NndumpWarning, stacklevel=2)
+    if interrupt:
+        warnings.warn(f"{directory}: holds what was dumped until then.", NndumpWarning, stacklevel=2)
+        raise interrupt
+    if session.undone:
+        raise NndumpError(f"{planned.phone.serial}: is not as it was found, though {directory} holds the dumps.")
+    return files
+
+
+def _nothing_dumped(phone: Phone) -> NndumpError:
+    way_out = "start the app afresh after the driver, and see that it uses NNAPI"
+    return NndumpError(f"{phone.serial}: the driver dumped nothing, so no model reached it; {way_out}.")
+
+
+def _replaceable(directory: Path, force: bool) -> list[Path]:
+    """An earlier capture's files. All must go, since network ids start again at 0."""
+    if directory.exists() and not directory.is_dir():
+        raise NndumpError(f"{directory}: is a file; name a directory.")
+    earlier = [path for path in sorted(directory.glob("*")) if parse_name(path) or log_owner(path) is not None]
+    for path in earlier:
+        refuse_overwrite(path, force)
+    return earlier
