@@ -191,7 +191,8 @@ def gpu_fallback(log: str) -> Placement | None:
 
 
 def _has_state(graph: Graph) -> bool:
-    return any(layer.type == "VAR_HANDLE" or (layer.type == "Constant" and not layer.weights) for layer in graph)
+    """An operator that replay lacks shows its state as a constant with no value."""
+    return any(layer.type == "Variable" or (layer.type == "Constant" and not layer.weights) for layer in graph)
 
 
 def _one_line(message: str) -> str:

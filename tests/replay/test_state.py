@@ -1,11 +1,13 @@
 """Recurrent layers, variables and control flow against LiteRT, over several requests."""
 
+from contextlib import closing
 from functools import partial
 
 import numpy as np
 import pytest
 
 from nndump.core import Tensor
+from nndump.devices.litert import LiteRt
 from nndump.formats.tflite import read_tflite
 from nndump.replay import state
 from nndump.replay.executor import as_declared, input_ports, replay
@@ -99,3 +101,12 @@ def test_a_subgraph_that_calls_itself_keeps_its_name(tmp_path):
     main = Flow(tensor(dtype=bool))
     y = main.op("IF", *main.inputs * 2, ThenSubgraphIndex=0, ElseSubgraphIndex=0)
     assert read_tflite(saved(tmp_path / "m.tflite", main.giving(y)))[0].type == "IF"
+
+
+@pytest.mark.parametrize("name", ["lstm_int8_plain", "streaming_float32"])
+def test_litert_as_a_device_begins_each_request_afresh(name, tmp_path):
+    path = MODELS[name](tmp_path / "m.tflite")
+    requests = random_inputs(path, 2)
+    with closing(LiteRt()) as device:
+        outputs = [device.run(path, list(map(Tensor, inputs))).outputs[0].data for inputs in requests]
+    np.testing.assert_array_equal(outputs[1], litert_requests(path, requests, carried=False)[1][0])
