@@ -34,7 +34,7 @@ _ONE_SCALE = """
     AVERAGE_POOL_2D BATCH_TO_SPACE_ND CONCATENATION DEPTH_TO_SPACE EXPAND_DIMS GATHER GATHER_ND MAXIMUM MAX_POOL_2D
     MINIMUM MIRROR_PAD PACK PAD PADV2 REDUCE_MAX REDUCE_MIN RESHAPE RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR REVERSE_V2
     SLICE SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT SPLIT_V SQUEEZE STRIDED_SLICE TILE TRANSPOSE UNPACK
-    BROADCAST_TO SELECT_V2 TOPK_V2
+    BROADCAST_TO SELECT_V2 TOPK_V2 REVERSE_SEQUENCE
 """
 # Kernels that insist on an output range.
 _FIXED = {"SOFTMAX": (0, 1), "LOGISTIC": (0, 1), "TANH": (-1, 1), "L2_NORMALIZATION": (-1, 1), "LOG_SOFTMAX": (-16, 0)}
@@ -175,6 +175,10 @@ class Builder:
 
     def add(self, x, y, *, activation=None):
         return self.op("ADD", x, y, FusedActivationFunction=_ACTIVATIONS[activation])
+
+    def beyond_replay(self, x):
+        """An operator that LiteRT has and replay lacks. It turns images upside down."""
+        return self.op("REVERSE_SEQUENCE", x, [x.shape[1]] * x.shape[0], SeqDim=1, BatchDim=0)
 
     def inputs(self, precision="float32", *, seed=None):
         """Stored inputs for a model saved in this precision: those it was calibrated on, shuffled if given a seed."""

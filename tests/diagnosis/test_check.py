@@ -140,7 +140,7 @@ def test_faults_in_handing_over_the_outputs(tmp_path, cause, edit):
 def test_an_unsupported_layer_is_named_and_the_rest_is_checked(tmp_path):
     net = Builder()
     x = net.conv(net.input(1, 6, 6, 3), 4)
-    model = net.save(tmp_path / "model.tflite", net.op("COS", x), net.conv(x, 2))
+    model = net.save(tmp_path / "model.tflite", net.beyond_replay(x), net.conv(x, 2))
     capture = record(tmp_path / "run", net, model, keep_tflite=True)
     result = nndump.check(capture)
     assert result.verdict == "incomplete"
@@ -151,7 +151,7 @@ def test_an_unsupported_layer_is_named_and_the_rest_is_checked(tmp_path):
 @pytest.mark.parametrize(("gain", "verdicts"), [(1, ("same", "noise")), (1.1, ("different",))])
 def test_litert_judges_what_replay_cannot(tmp_path, gain, verdicts):
     net = Builder()
-    model = net.save(tmp_path / "model.tflite", net.op("COS", net.conv(net.input(1, 6, 6, 3), 4)))
+    model = net.save(tmp_path / "model.tflite", net.beyond_replay(net.conv(net.input(1, 6, 6, 3), 4)))
     capture = record(tmp_path / "run", net, model, edit=lambda results: [results[-1][0] * gain], keep_tflite=True)
     for path in capture.glob("0_network*"):
         path.unlink()

@@ -60,7 +60,7 @@ def test_a_network_may_be_one_partition_even_with_no_graph_files(tmp_path):
     net = Builder()
     middle = net.conv(net.input(1, 8, 8, 3), 5)
     late = net.conv(net.conv(middle, 6, stride=2), 7)
-    path = net.save(tmp_path / "model.tflite", net.op("COS", net.conv(late, 2)))
+    path = net.save(tmp_path / "model.tflite", net.beyond_replay(net.conv(late, 2)))
     values, graph = layer_values(path, net.inputs()), nndump.load_graph(path)
     first, last = (values[Port(next(one.id for one in graph if one.name == node.name))] for node in (middle, late))
     nndump.Recorder(tmp_path / "run").dump(0, [first], [last])

@@ -138,7 +138,7 @@ CASES = {
     **{name: (BYTES, unary(name)) for name in ("RELU_N1_TO_1", "RELU_0_TO_1", "HARD_SWISH")},
     **{name: (INT8, unary(name)) for name in ("ELU", "ABS", "EXP")},
     **{name: (INT8, unary(name, low=0.2)) for name in ("RSQRT", "LOG")},
-    **{name: (FLOAT, unary(name)) for name in ("SQUARE", "NEG", "SIN", "CEIL", "FLOOR")},
+    **{name: (FLOAT, unary(name)) for name in ("SQUARE", "NEG", "SIN", "COS", "CEIL", "FLOOR")},
     "SQRT": (FLOAT, unary("SQRT", low=0.0)),
     "LEAKY_RELU": (ALL, unary("LEAKY_RELU", Alpha=0.2)),
     "GELU": (BYTES, unary("GELU", Approximate=False)),

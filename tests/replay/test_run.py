@@ -35,8 +35,8 @@ def two_inputs(tmp_path):
 @pytest.fixture
 def beyond_replay(tmp_path):
     net = Builder()
-    y = net.op("COS", net.conv(net.input(1, 4, 4, 2), 2, activation="RELU"))
-    return net, net.save(tmp_path / "cos.tflite", y)
+    y = net.beyond_replay(net.conv(net.input(1, 4, 4, 2), 2, activation="RELU"))
+    return net, net.save(tmp_path / "beyond.tflite", y)
 
 
 def test_a_directory_of_inputs_gives_the_drivers_own_files(cli, tmp_path):
@@ -173,10 +173,14 @@ def test_litert_runs_what_replay_cannot(beyond_replay, tmp_path):
     net, model = beyond_replay
     result = nndump.run(model, net.inputs(), tmp_path / "out", layers=True, profile=True)
     assert result.engine == "litert"
-    assert "replay has no COS layer" in result.warnings[0]
-    np.testing.assert_allclose(outputs(tmp_path / "out")[1][0], litert(model, net.inputs())[0], atol=1e-6)
+    assert "replay has no REVERSE_SEQUENCE layer" in result.warnings[0]
+    np.testing.assert_allclose(outputs(tmp_path / "out")[1][0], litert(model, net.inputs())[0], rtol=1e-5)
     (network,) = nndump.open(tmp_path / "out").networks
-    assert [network.graph[port.layer].type for port in network.requests[0].layers] == ["Input", "Activation", "COS"]
+    assert [network.graph[port.layer].type for port in network.requests[0].layers] == [
+        "Input",
+        "Activation",
+        "REVERSE_SEQUENCE",
+    ]
 
 
 def test_outputs_whose_shape_the_file_leaves_to_the_operator(beyond_replay, tmp_path):
@@ -192,7 +196,7 @@ def test_outputs_whose_shape_the_file_leaves_to_the_operator(beyond_replay, tmp_
 def test_without_litert_the_way_out_is_given(beyond_replay, tmp_path, monkeypatch):
     net, model = beyond_replay
     monkeypatch.setattr(extra, "available", lambda: False)
-    with pytest.raises(nndump.NndumpError, match=r"no COS layer.*nndump\[litert\]"):
+    with pytest.raises(nndump.NndumpError, match=r"no REVERSE_SEQUENCE layer.*nndump\[litert\]"):
         nndump.run(model, net.inputs(), tmp_path / "out")
     assert not (tmp_path / "out").exists()
 

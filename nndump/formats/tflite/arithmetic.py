@@ -35,7 +35,7 @@ ACTIVATIONS: dict[str, dict[str, Any]] = {
         ("SQUARE", "Square", 0.0, 0.0),
     )
 }
-_UNARY = ("Abs", "Ceil", "Exp", "Log", "Neg", "Round", "Rsqrt", "Sign", "Sin")
+_UNARY = ("Abs", "Ceil", "Cos", "Exp", "Log", "Neg", "Round", "Rsqrt", "Sign", "Sin")
 
 
 def _binary(kind: str, op: Operator, **params: Any) -> Step:
