@@ -1,124 +1,26 @@
-"""What `diff` and `check` return."""
+"""What `diff` and `check` return. Built once from the evidence and the decision, and never read back."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from enum import StrEnum
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from nndump.analysis.repeats import said_once
-from nndump.core import FloatArray, Graph, Layer, Network, Request, StoredTensor
+from nndump.analysis.evidence import Cause, Evidence, Finding, LayerRef, MeasuredLayer, Metrics, Role, TensorKey
+from nndump.analysis.verdict import Decision, Ruling, Verdict, overall
+from nndump.core import FloatArray, Graph, Network, Request, StoredTensor
 
-
-class Verdict(StrEnum):
-    """From best to worst."""
-
-    SAME = "same"
-    NOISE = "noise"
-    INCOMPLETE = "incomplete"
-    DIFFERENT = "different"
-
-    @classmethod
-    def worst(cls, verdicts: Iterable["Verdict"]) -> "Verdict":
-        """With nothing to go on, `incomplete`: what was not compared never passes."""
-        return max(verdicts, key=lambda verdict: verdict.severity, default=cls.INCOMPLETE)
-
-    @property
-    def severity(self) -> int:
-        """A sort key, since verdicts themselves compare as text."""
-        return list(Verdict).index(self)
-
-    @property
-    def exit_code(self) -> int:
-        return {Verdict.DIFFERENT: 1, Verdict.INCOMPLETE: 2}.get(self, 0)
-
-
-class Cause(StrEnum):
-    INPUT = "input"
-    OUTPUT_ORDER = "output_order"
-    STALE = "stale"
-    LAYOUT = "layout"
-    CHANNEL_ORDER = "channel_order"
-    GAIN = "gain"
-    CHANNEL_GAIN = "channel_gain"
-    OFFSET = "offset"
-    CHANNEL_OFFSET = "channel_offset"
-    NEGATED = "negated"
-    CLAMP = "clamp"
-    SHIFT = "shift"
-    UNWRITTEN = "unwritten"
-    NON_FINITE = "non_finite"
-    WEIGHTS = "weights"
-    WEIGHT_LAYOUT = "weight_layout"
-    QUANTIZATION = "quantization"
-    PARAMETERS = "parameters"
-    WIRING = "wiring"
-    MISSING_LAYER = "missing_layer"
-    EXTRA_LAYER = "extra_layer"
-    KERNEL = "kernel"
-    UNKNOWN = "unknown"
-
-
-@dataclass(frozen=True)
-class LayerRef:
-    """A layer, on either side or both."""
-
-    type: str | None  # None for a Debug record with no network.
-    name: str
-    reference_guid: int | None = None
-    candidate_guid: int | None = None
-    reference: Layer | None = field(default=None, repr=False, compare=False)
-    candidate: Layer | None = field(default=None, repr=False, compare=False)
-
-    @classmethod
-    def of(cls, reference: Layer | None, candidate: Layer | None) -> "LayerRef":
-        layer = candidate or reference
-        assert layer is not None
-        guids = (reference.guid if reference else None, candidate.guid if candidate else None)
-        return cls(layer.type, layer.name, *guids, reference, candidate)
-
-    @property
-    def operator(self) -> int | None:
-        """Its index in the .tflite: the candidate's, or else the reference's."""
-        origins = (layer.operator for layer in (self.candidate, self.reference) if layer)
-        return next((origin.position for origin in origins if origin), None)
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One origin of error, over all requests."""
-
-    cause: Cause
-    evidence: str  # A clause in lower case: "weight scales are in reverse channel order".
-    layer: LayerRef | None = None
-    network: int | None = None  # The candidate's id.
-    requests: tuple[int | None, ...] = ()
-    error_before: float | None = None  # The largest error, and the largest left with the cause undone, in `unit`.
-    error_after: float | None = None
-    unit: str = "real"  # Or "steps".
-    inherited: int = 0  # Layers after it that only pass the error on.
-    candidates: tuple["Finding", ...] = ()  # Explanations that fit equally well, when none can be blamed.
-
-
-@dataclass(frozen=True)
-class Metrics:
-    """How two tensors differ, in real units, over the elements that both have."""
-
-    compared: int
-    missing: int = 0
-    mismatches: int = 0  # Elements outside the tolerance or noise band that decided.
-    max_abs_error: float = 0.0
-    max_error_index: tuple[int, ...] | None = None
-    max_error_steps: float | None = None
-    rms_error: float = 0.0
-    sqnr_db: float | None = None
-    cosine: float | None = None
-    reference_nan: int = 0
-    candidate_nan: int = 0
-    reference_inf: int = 0
-    candidate_inf: int = 0
-    top_k: tuple[int, int] | None = None  # (agreeing, k), for tensors that look like class scores.
-    top_1_agrees: bool | None = None
-    passing_atol: float | None = None  # The least atol that passes, at the rtol in force.
+__all__ = [
+    "Cause",
+    "Comparison",
+    "Finding",
+    "LayerRef",
+    "LayerResult",
+    "Metrics",
+    "NetworkResult",
+    "Role",
+    "TensorResult",
+    "Verdict",
+    "network_result",
+]
 
 
 @dataclass(frozen=True)
@@ -132,6 +34,7 @@ class TensorResult:
     rule: str = ""  # What decided: "CTS float32 (atol 1e-05, rtol 6e-07)" or "replay".
     reference: StoredTensor | None = field(default=None, repr=False, compare=False)
     candidate: StoredTensor | None = field(default=None, repr=False, compare=False)
+    role: Role = field(default=Role.LOOSE, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -165,6 +68,8 @@ class NetworkResult:
     warnings: tuple[str, ...] = ()
     requests: tuple[tuple[Request, Request], ...] = field(default=(), repr=False)  # (reference, candidate)
     lacks_data: bool = False  # Something is missing or untrusted, so the verdict is at best `incomplete`.
+    replayed: bool = False  # Replay decided for some tensor, and not the tolerance.
+    passing_atol: float | None = None  # The least `atol` with which a difference would pass, if any would.
 
     @property
     def graph(self) -> Graph | None:
@@ -185,8 +90,7 @@ class Comparison:
 
     @property
     def verdict(self) -> Verdict:
-        gaps = [Verdict.INCOMPLETE] if self.lacks_data else []
-        return Verdict.worst([network.verdict for network in self.networks] + gaps)
+        return overall((network.verdict for network in self.networks), lacks_data=self.lacks_data)
 
     @property
     def tensors(self) -> tuple[TensorResult, ...]:
@@ -198,9 +102,47 @@ class Comparison:
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        sides = [side for network in self.networks for side in (network.reference, network.candidate) if side]
-        return said_once(
-            [*self.notes, *(text for network in self.networks for text in network.warnings)],
-            [problem for side in sides for problem in side.problems],
-            [finding.evidence for finding in self.findings],
-        )
+        return tuple(dict.fromkeys([*self.notes, *(text for network in self.networks for text in network.warnings)]))
+
+
+def network_result(evidence: Evidence, decision: Decision) -> NetworkResult:
+    network = evidence.candidate.id if evidence.candidate else None
+    return NetworkResult(
+        evidence.reference,
+        evidence.candidate,
+        decision.verdict,
+        decision.rule,
+        tuple(_tensor_result(network, key, ruling) for key, ruling in decision.tensors.items()),
+        tuple(replace(finding, network=network) for finding in decision.findings),
+        tuple(map(_layer_result, evidence.layers, decision.layers)),
+        (*_said_once(evidence), *decision.remarks),
+        evidence.requests,
+        decision.lacks_data,
+        replayed=bool(evidence.by_replay) and not evidence.tolerance_decides,
+        passing_atol=_passing_atol(decision),
+    )
+
+
+def _tensor_result(network: int | None, key: TensorKey, ruling: Ruling) -> TensorResult:
+    verdict, measured = ruling
+    found = (measured.metrics, measured.note, measured.rule, measured.reference, measured.candidate)
+    return TensorResult(network, key.request, key.name, verdict, *found, key.role)
+
+
+def _layer_result(layer: MeasuredLayer, verdict: Verdict) -> LayerResult:
+    figures = (layer.local_error, layer.accumulated_error, layer.band, layer.signal, layer.step)
+    return LayerResult(layer.layer, layer.slot, layer.request, verdict, *figures, layer.values)
+
+
+def _said_once(evidence: Evidence) -> list[str]:
+    """Whatever opens a damaged file comes upon the damage anew, but the scan has reported it."""
+    scanned = {problem for side in (evidence.reference, evidence.candidate) if side for problem in side.problems}
+    damaged = {path for problem in scanned if problem.blocking for path in (problem.path, *problem.other_paths) if path}
+    return list(dict.fromkeys(gap.message for gap in evidence.gaps if gap in scanned or gap.path not in damaged))
+
+
+def _passing_atol(decision: Decision) -> float | None:
+    failing = [ruling.measured for ruling in decision.tensors.values() if ruling.verdict.exit_code]
+    if decision.lacks_data or not all(measured.atol_suffices for measured in failing):
+        return None
+    return max((one.metrics.passing_atol or 0.0 for one in failing if one.metrics), default=0.0) or None

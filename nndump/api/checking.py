@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
-from nndump.analysis.diagnosis.effort import Effort
-from nndump.analysis.diagnosis.single import Source, check_network
+from nndump.analysis import pipeline
+from nndump.analysis.locate.search import Budget
+from nndump.analysis.locate.source_model import Source
 from nndump.analysis.results import Comparison
 from nndump.capture.archive import on_disk
 from nndump.capture.scan import is_capture, scan
 from nndump.core import Array, NndumpError, Port, Progress, Tensor, no_progress
-from nndump.core.wording import count
 from nndump.devices import litert
 from nndump.formats.models import read_graph
 
@@ -32,22 +32,7 @@ def check(
     if path.is_file() and not is_capture(path):
         raise NndumpError(f"{path}: is a file; check takes a dump directory, a folder of tensors or an archive.")
     capture = scan(path, Path(layers) if layers else None, model_path)
-    source = _source(model_path) if model_path else None
-    notes = [problem.message for problem in capture.problems]
-    lacks_data = any(problem.blocking for problem in capture.problems)
-    reported = {problem.path for problem in capture.problems}
-    if loose := [stored for stored in capture.loose if stored.path not in reported]:
-        notes.append(f"{path}: {count(len(loose), 'tensor')} of no network's request went unchecked.")
-    results = []
-    for network in capture.networks:
-        result = check_network(network, source, Effort(budget, progress))
-        # A model that was prepared and never run has nothing to be wrong, unless its conversion is.
-        if network.requests or result.findings:
-            results.append(result)
-        else:
-            notes += [problem.message for problem in network.problems] + [f"network {network.id} has no requests."]
-            lacks_data |= any(problem.blocking for problem in network.problems)
-    return Comparison("check", model_path, path, tuple(results), tuple(notes), lacks_data)
+    return pipeline.check(capture, _source(model_path) if model_path else None, Budget(budget, progress))
 
 
 def _source(path: Path) -> Source:

@@ -8,9 +8,11 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
-from nndump.analysis.comparing.captures import compare_captures
-from nndump.analysis.results import Comparison, NetworkResult
-from nndump.analysis.tensors.borrowing import borrow
+from nndump.analysis import pipeline
+from nndump.analysis.locate.search import Budget
+from nndump.analysis.locate.source_model import Source
+from nndump.analysis.pairing.types import infer_type
+from nndump.analysis.results import Comparison
 from nndump.analysis.tensors.tolerance import Tolerance
 from nndump.capture.archive import on_disk
 from nndump.capture.scan import is_capture, scan
@@ -42,39 +44,12 @@ def diff(
     `layers` and `reference_layers` hold layer values that are kept elsewhere, and `budget` is the most mistakes to try
     in a search.
     """
-    limits = Tolerance(tolerance or "cts", atol, rtol)
+    limits = Tolerance(tolerance or "cts", atol, rtol, given=(tolerance, atol, rtol) != (None, None, None))
     captures = _open(reference, reference_layers, model, info), _open(candidate, layers, model, info)
-    comparison = compare_captures(*captures, limits, progress)
-    decides = (tolerance, atol, rtol) != (None, None, None)
-    results = [_with_model(result, on_disk(Path(model))) if model else result for result in comparison.networks]
-    networks = tuple(_diagnosed(result, decides, budget, progress) for result in results)
+    source = Source(Path(model), read_graph(on_disk(Path(model)))) if model else None
+    comparison = pipeline.diff(*captures, limits, source, Budget(budget, progress))
     paths = [Path(side) if isinstance(side, str | PathLike) else None for side in (reference, candidate)]
-    return replace(comparison, reference=paths[0], candidate=paths[1], networks=networks)
-
-
-def _with_model(result: NetworkResult, path: Path) -> NetworkResult:
-    """Where neither side has a model, the reference is taken to have run this one."""
-    from nndump.analysis.diagnosis import judging, lending
-
-    reference, candidate = result.reference, result.candidate
-    if not reference or not candidate or not result.requests:
-        return result
-    if judging.has_model(reference) or judging.has_model(candidate):
-        return result
-    theirs, ours = zip(*result.requests, strict=True)
-    model = read_graph(path)
-    lent = None if model.structure_only else lending.borrow(model, replace(reference, requests=theirs))
-    if lent is None:
-        return replace(result, warnings=(*result.warnings, f"{path}: does not fit network {reference.id}'s tensors."))
-    return replace(result, reference=lent, requests=tuple(zip(lent.requests, ours, strict=True)))
-
-
-def _diagnosed(result: NetworkResult, tolerance_decides: bool, budget: int | None, progress: Progress) -> NetworkResult:
-    if not result.graph:
-        return result
-    from nndump.analysis.diagnosis.pair import diagnose_pair  # Slow to import, and bare tensors have no use for it.
-
-    return diagnose_pair(result, tolerance_decides=tolerance_decides, budget=budget, progress=progress)
+    return replace(comparison, reference=paths[0], candidate=paths[1])
 
 
 def _open(
@@ -103,7 +78,7 @@ def _typed(capture: Capture, info: TensorInfo) -> Capture:
     """One hint serves both sides, as with float against int8, so a tensor takes it only where its values fit."""
 
     def each(tensors: Mapping[int, StoredTensor]) -> dict[int, StoredTensor]:
-        return {index: borrow(stored, info, stated=True) for index, stored in tensors.items()}
+        return {index: infer_type(stored, info, stated=True) for index, stored in tensors.items()}
 
     def typed(request: Request) -> Request:
         return replace(request, inputs=each(request.inputs), outputs=each(request.outputs))

@@ -1,8 +1,8 @@
 """A network, the same whatever file it came from. docs/graph-model.md lists layer types, parameters and weights."""
 
 import heapq
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import EllipsisType
 from typing import Any, NamedTuple
@@ -173,6 +173,25 @@ class Graph(Displayable):
             found |= fresh
             pending.extend(fresh)
         return found
+
+    def subgraph(self, sources: Sequence[Port], targets: Sequence[Port]) -> "Graph | None":
+        """The layers that lead from these tensors to those, as a network of their own; None if they need more."""
+        first = max(self._layers) + 1
+        ends = [
+            Layer(first + index, "Input", outputs=(self.info(port),), params={"binding": index})
+            for index, port in enumerate(sources)
+        ]
+        moved = {port: Port(layer.id) for port, layer in zip(sources, ends, strict=True)}
+        ends += [
+            Layer(first + len(sources) + index, "Output", inputs=(moved.get(port, port),), params={"binding": index})
+            for index, port in enumerate(targets)
+        ]
+        needed, inside = {port.layer for port in targets if port not in moved}, []
+        for layer in reversed(self.layers):
+            if layer.id in needed:
+                needed |= {port.layer for port in layer.inputs if port not in moved}
+                inside.append(replace(layer, inputs=tuple(moved.get(port, port) for port in layer.inputs)))
+        return None if any(layer.type == "Input" for layer in inside) else Graph(ends + inside[::-1])
 
     def replacing(self, *layers: Layer) -> "Graph":
         """A copy in which these layers take the place of those with the same ids."""

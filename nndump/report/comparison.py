@@ -63,15 +63,7 @@ def _body(result: NetworkResult, verbose: bool) -> Iterator[RenderableType]:
 
 
 def _what_would_pass(result: NetworkResult) -> str:
-    failing = [row.metrics for row in result.tensors if row.verdict is Verdict.DIFFERENT]
-    needed = [metrics.passing_atol for metrics in failing if metrics and metrics.mismatches and metrics.passing_atol]
-    if not needed or len(needed) < len(failing) or result.lacks_data:
-        return ""
-    if "replay" in result.rule or "bias" in result.rule:
-        return ""
-    if any(row.note or row.name.startswith("Input") for row in result.tensors if row.verdict is Verdict.DIFFERENT):
-        return ""
-    return f" It would pass with --atol {_rounded_up(max(needed))}."
+    return f" It would pass with --atol {_rounded_up(result.passing_atol)}." if result.passing_atol else ""
 
 
 def _rounded_up(value: float) -> str:

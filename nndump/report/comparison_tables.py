@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import RenderableType
 
-from nndump.analysis.results import LayerResult, NetworkResult, TensorResult, Verdict
+from nndump.analysis.results import LayerResult, NetworkResult, Role, TensorResult, Verdict
 from nndump.core.wording import bracketed, count, shortened, some
 from nndump.report.comparison_words import figure, layer_name, request_words
 from nndump.report.terminal import filled_table, text
@@ -41,12 +41,12 @@ def tensor_table(result: NetworkResult, *, verbose: bool) -> Iterator[Renderable
 
 
 def _is_notable(row: TensorResult) -> bool:
-    return row.verdict.exit_code > 0 or (row.verdict is Verdict.NOISE and not row.name.startswith("Input"))
+    return row.verdict.exit_code > 0 or (row.verdict is Verdict.NOISE and row.role is not Role.INPUT)
 
 
 def _badness(row: TensorResult) -> tuple[int, bool, float]:
     sqnr = row.metrics.sqnr_db if row.metrics and math.isfinite(row.metrics.max_abs_error) else None
-    return row.verdict.severity, row.name.startswith("Input"), math.inf if sqnr is None else -sqnr
+    return row.verdict.severity, row.role is Role.INPUT, math.inf if sqnr is None else -sqnr
 
 
 def _tensor_cells(row: TensorResult) -> list[object]:

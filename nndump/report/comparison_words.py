@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from nndump.analysis.results import Cause, Finding, LayerRef, NetworkResult, Verdict
+from nndump.analysis.results import Cause, Finding, LayerRef, NetworkResult, Role, Verdict
 from nndump.core import Layer
 from nndump.core.ops import spec
 from nndump.core.wording import count, ranges, some
@@ -115,7 +115,7 @@ def reassurance(result: NetworkResult) -> str:
         what = {1: "The values are", 2: "Both tensors are"}.get(compared, f"All {compared:,} tensors are")
         return f"{what} equal, to the digits that the files keep."
     if result.verdict is Verdict.NOISE:
-        if result.rule.startswith("replay"):
+        if result.replayed:
             return "The differences are no more than rounding explains."
         return "The differences are within the tolerance."
     if result.verdict is Verdict.DIFFERENT:
@@ -129,7 +129,7 @@ def reassurance(result: NetworkResult) -> str:
 
 def _not_finite(result: NetworkResult) -> str:
     """The outputs of a network that hold NaN or infinity."""
-    rows = [row for row in result.tensors if result.candidate and row.name.startswith("Output")]
+    rows = [row for row in result.tensors if row.role is Role.OUTPUT]
     spoiled = (row.name for row in rows if row.metrics and row.metrics.candidate_nan + row.metrics.candidate_inf)
     return some(dict.fromkeys(spoiled))
 

@@ -4,8 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from nndump.analysis.detail import detail
-from nndump.analysis.heatmaps import LEVELS, MISSING, NOT_FINITE
+from nndump.analysis.detail import LEVELS, MISSING, NOT_FINITE, detail
 
 
 @pytest.mark.parametrize("shape", [(), (1001,), (1, 10), (300, 70), (2, 40, 40, 33), (1, 1, 1, 900), (2, 3, 9, 9, 5)])

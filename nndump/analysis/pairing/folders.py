@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from nndump.analysis.pairing.choosing import best_pairs
-from nndump.analysis.tensors.borrowing import borrow, holds_as_many
-from nndump.analysis.tensors.fingerprint import alike, read_fingerprint
+from nndump.analysis.pairing.requests import best_pairs
+from nndump.analysis.pairing.types import holds_as_many, infer_type
+from nndump.analysis.tensors.metrics import alike, read_fingerprint
 from nndump.core import Network, Request, StoredTensor
 
 _ROLE = re.compile(r"(?<![a-z])(?:(?P<input>input|in|ifm)|output|out|ofm)s?(?![a-z])[-_ ]?(?P<index>\d{1,9})?", re.I)
@@ -98,7 +98,7 @@ def _place(files: Sequence[tuple[StoredTensor, _Name]], other: Network | None) -
             info = known[slot][0].info
             sole = name.role == slot[0] and sum(role == slot[0] for role, _ in known) == 1
             if name.role in (None, slot[0]) and (sole or holds_as_many(stored, info)):
-                own = read_fingerprint(borrow(stored, info))
+                own = read_fingerprint(infer_type(stored, info))
                 content = max(alike(own, prints(theirs)) for theirs in known[slot])
                 scores.append(((name.role is not None, content + (stored.info.shape == info.shape) / 4), row, column))
     return placed | {free[column]: rest[row][0] for row, column in best_pairs(scores).items()}

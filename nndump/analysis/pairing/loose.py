@@ -2,19 +2,20 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from nndump.analysis.comparing.tensors import in_threads
-from nndump.analysis.pairing.choosing import CHOICES, best_pairs
 from nndump.analysis.pairing.folders import REQUEST
-from nndump.analysis.tensors.borrowing import borrow, holds_as_many, is_shapeless
-from nndump.analysis.tensors.fingerprint import alike, likeness, read_fingerprint
+from nndump.analysis.pairing.requests import CHOICES, best_pairs
+from nndump.analysis.pairing.types import holds_as_many, infer_type, is_shapeless
+from nndump.analysis.tensors.compare import in_threads
+from nndump.analysis.tensors.metrics import alike, correlation_score, read_fingerprint
 from nndump.capture.layer_logs import Logged
-from nndump.core import FloatArray, StoredTensor
+from nndump.core import FloatArray, Problem, StoredTensor
+from nndump.core.wording import count, some
 
 _OPERATOR = re.compile(r":\d+:(\d+)$|(?<![a-z])(?:op|layer)[-_ ]?(\d+)", re.I)
 _SLOT = re.compile(r"slot[-_ ]?(\d{1,9})", re.I)
@@ -86,6 +87,28 @@ def pair_loose(references: Sequence[Loose], candidates: Sequence[Loose]) -> list
     ]
 
 
+def unpaired(
+    references: Sequence[Loose], candidates: Sequence[Loose], pairs: Sequence[tuple[Loose, Loose]]
+) -> Iterator[Problem]:
+    paired = {tensor for pair in pairs for tensor in pair}
+    for side, own, other in (("reference", references, candidates), ("candidate", candidates, references)):
+        if left := [tensor for tensor in own if tensor not in paired]:
+            names = some(dict.fromkeys(tensor.label for tensor in left))
+            message = f"did not compare {count(len(left), 'tensor')} of the {side}, for lack of a counterpart: {names}."
+            compared = {tensor.iteration for tensor in own if tensor in paired}
+            yield Problem(message, blocking=not _partial_by_design(left, compared, other))
+
+
+def _partial_by_design(left: Sequence[Loose], compared: set[int | None], other: Sequence[Loose]) -> bool:
+    """Files that someone picked to hold against a log need not cover it, and a -F folder keeps one iteration."""
+    if all(tensor.is_record for tensor in left) and not any(tensor.is_record for tensor in other):
+        return True
+    if len({tensor.iteration for tensor in other}) != 1 or not compared:
+        return False
+    per_layer = all(tensor.stored.path and tensor.stored.path.name.lower().endswith(".numpy") for tensor in other)
+    return per_layer and not any(tensor.iteration in compared for tensor in left)
+
+
 def _by_iteration(tensors: Sequence[Loose]) -> list[list[Loose]]:
     groups: dict[int | None, list[Loose]] = {}
     for tensor in tensors:
@@ -152,7 +175,7 @@ def _by_content(references: Sequence[Loose], candidates: Sequence[Loose]) -> dic
             np.array([hash(expected[at].info.shape) for at in columns]),
         )
         for rank, (row, values) in enumerate(zip(rows, own, strict=True)):
-            score = likeness(values, table) ** 2 - 0.05 * np.abs(places - rank / len(rows))
+            score = correlation_score(values, table) ** 2 - 0.05 * np.abs(places - rank / len(rows))
             score += 0.05 * (shapes == hash(actual[row].info.shape))
             if candidates[row].words & vocabulary:
                 score += [_shared_words(references[at], candidates[row]) for at in columns]
@@ -181,7 +204,7 @@ def _typed(tensors: Sequence[Loose], others: Sequence[Loose]) -> list[StoredTens
     def typed(stored: StoredTensor) -> StoredTensor:
         infos = (other.stored.info for other in others if other.stored.info.nbytes)
         like = next((info for info in infos if holds_as_many(stored, info)), None)
-        return borrow(stored, like) if like else stored
+        return infer_type(stored, like) if like else stored
 
     return [typed(tensor.stored) if is_shapeless(tensor.stored) else tensor.stored for tensor in tensors]
 

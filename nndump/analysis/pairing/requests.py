@@ -1,17 +1,31 @@
 """Which request goes with which, in a pair of networks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
-from nndump.analysis.comparing.tensors import in_threads
-from nndump.analysis.pairing.choosing import CHOICES, best_pairs
-from nndump.analysis.tensors.borrowing import borrow
-from nndump.analysis.tensors.fingerprint import alike, distances, read_fingerprint
-from nndump.core import FloatArray, NndumpError, Request, StoredTensor
+from nndump.analysis import thresholds
+from nndump.analysis.evidence import remark
+from nndump.analysis.pairing.types import infer_type
+from nndump.analysis.tensors.compare import in_threads
+from nndump.analysis.tensors.metrics import alike, distances, read_fingerprint
+from nndump.core import FloatArray, NndumpError, Problem, Request, StoredTensor
+from nndump.core.wording import numbered
 
-_SAME_VALUES = 0.03  # The distance between fingerprints that quantizing a tensor may cause.
+CHOICES = 8  # The best counterparts kept for each item, so that sorting them is not quadratic.
+
+
+def best_pairs(scores: Iterable[tuple[Any, int, int]]) -> dict[int, int]:
+    """From (score, row, column), each row's column. The highest score is served first, and the earlier of equals."""
+    pairs: dict[int, int] = {}
+    taken: set[int] = set()
+    for _, row, column in sorted(scores, key=lambda entry: entry[0], reverse=True):
+        if row not in pairs and column not in taken:
+            pairs[row] = column
+            taken.add(column)
+    return pairs
 
 
 @dataclass
@@ -19,6 +33,23 @@ class RequestPairs:
     pairs: list[tuple[Request, Request]] = field(default_factory=list)  # (reference, candidate)
     unpaired: dict[str, list[Request]] = field(default_factory=dict)  # By side.
     single: bool = False  # One side has no request numbers, so it can keep only one request.
+
+    def gaps(self, network: int) -> Iterator[Problem]:
+        """What is not compared."""
+        for side, left in self.unpaired.items():
+            if not left:
+                continue
+            numbers = [request.number for request in left if request.number is not None]
+            which = numbered("request", numbers) if numbers else "request"
+            kept_one = self.single and bool(self.pairs)
+            reason = "the other side keeps only one request" if kept_one else "the other side has no counterpart"
+            yield Problem(f"network {network}: did not compare the {side}'s {which}; {reason}.", blocking=not kept_one)
+        if not self.pairs:
+            yield Problem(f"network {network}: there is no request to compare.")
+        elif not any(reference.outputs or candidate.outputs for reference, candidate in self.pairs):
+            yield Problem(f"network {network}: neither side has an output to compare.")
+        if any(bool(one.inputs) != bool(other.inputs) for one, other in self.pairs):
+            yield remark(f"network {network}: only one side has inputs, so they were taken to be the same.")
 
 
 def pair_requests(references: Sequence[Request], candidates: Sequence[Request]) -> RequestPairs:
@@ -85,7 +116,9 @@ def match_inputs(references: Sequence[Request], candidates: Sequence[Request]) -
     scores = []
     for row, request in enumerate(candidates):
         keys = (row + columns if keeps_last else -abs(row - columns), known == request.number, -apart[row])
-        best = [column for column in np.lexsort(keys)[-CHOICES:].tolist() if apart[row, column] <= _SAME_VALUES]
+        best = [
+            column for column in np.lexsort(keys)[-CHOICES:].tolist() if apart[row, column] <= thresholds.SAME_INPUT
+        ]
         scores += [([key[column] for key in reversed(keys)], row, column) for column in best]
     return best_pairs(scores)
 
@@ -115,19 +148,22 @@ def _prints(
     own: Sequence[Mapping[int, StoredTensor]], other: Sequence[Mapping[int, StoredTensor]], index: int
 ) -> dict[int, FloatArray]:
     like = next(tensors[index].info for tensors in other if index in tensors)
-    held = {position: borrow(tensors[index], like) for position, tensors in enumerate(own) if index in tensors}
+    held = {position: infer_type(tensors[index], like) for position, tensors in enumerate(own) if index in tensors}
     return dict(zip(held, in_threads(read_fingerprint, list(held.values()), like.size or 0), strict=True))
 
 
 def _typed(reference: Request, candidate: Request) -> tuple[Request, Request]:
     reference, candidate = _renumbered(reference, candidate), _renumbered(candidate, reference)
-    return _borrowing(reference, candidate), _borrowing(candidate, reference)
+    return _with_types(reference, candidate), _with_types(candidate, reference)
 
 
-def _borrowing(request: Request, other: Request) -> Request:
+def _with_types(request: Request, other: Request) -> Request:
     inputs, outputs = (
-        {index: borrow(stored, theirs[index].info) if index in theirs else stored for index, stored in own.items()}
-        for own, theirs in ((request.inputs, other.inputs), (request.outputs, other.outputs))
+        {
+            index: infer_type(stored, reference[index].info) if index in reference else stored
+            for index, stored in own.items()
+        }
+        for own, reference in ((request.inputs, other.inputs), (request.outputs, other.outputs))
     )
     return replace(request, inputs=inputs, outputs=outputs)
 
@@ -138,10 +174,10 @@ def _renumbered(request: Request, other: Request) -> Request:
     if request.number is not None or skipped <= 0:
         return request
     places = best_pairs(
-        ((alike(read_fingerprint(borrow(stored, theirs.info)), read_fingerprint(theirs)), -at), index, at)
+        ((alike(read_fingerprint(infer_type(stored, reference.info)), read_fingerprint(reference)), -at), index, at)
         for index, stored in request.outputs.items()
-        for at, theirs in other.outputs.items()
-        if index <= at <= index + skipped and theirs.info.shape == stored.info.shape
+        for at, reference in other.outputs.items()
+        if index <= at <= index + skipped and reference.info.shape == stored.info.shape
     )
     placed = {places.get(index, index): stored for index, stored in request.outputs.items()}
     return replace(request, outputs=placed) if len(placed) == len(request.outputs) else request

@@ -1,13 +1,14 @@
 """Causes that leave the values alone and put them in the wrong places."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import permutations, product
 
 import numpy as np
 
-from nndump.analysis.results import Cause
+from nndump.analysis import thresholds
+from nndump.analysis.evidence import Cause
 from nndump.analysis.tensors.hypothesis import Hypothesis, Observed
 from nndump.analysis.tensors.metrics import absolute_error
 from nndump.core import FloatArray
@@ -28,7 +29,13 @@ def fit_reshape(seen: Observed) -> Iterator[Hypothesis]:
     if seen.reference.shape != seen.candidate.shape:
         evidence = f"the same values in the same order have the shape {bracketed(seen.shape)}"
         evidence += f" instead of {bracketed(seen.reference.shape[1:])}"
-        yield Hypothesis(Cause.LAYOUT, evidence, lambda reference, candidate: reference.reshape(candidate.shape), None)
+        yield Hypothesis(
+            Cause.LAYOUT,
+            evidence,
+            lambda reference, candidate: reference.reshape(candidate.shape),
+            None,
+            values=seen.shape,
+        )
 
 
 def fit_permuted_axes(seen: Observed) -> Iterator[Hypothesis]:
@@ -36,10 +43,15 @@ def fit_permuted_axes(seen: Observed) -> Iterator[Hypothesis]:
     if trials:
         evidence, view = min(trials, key=lambda trial: _misfit(seen, trial[1](seen.reference)))
         if _promising(seen, view(seen.reference)):
-            yield Hypothesis(Cause.LAYOUT, evidence, lambda values, like: view(values).reshape(like.shape))
+            yield Hypothesis(
+                Cause.LAYOUT,
+                evidence,
+                lambda values, like: view(values).reshape(like.shape),
+                values=tuple(view.keywords.values()),
+            )
 
 
-def _permutations(source: Order, target: Order) -> Iterator[tuple[str, Callable[[FloatArray], FloatArray]]]:
+def _permutations(source: Order, target: Order) -> Iterator[tuple[str, partial[FloatArray]]]:
     """Each way to transpose the reference, then each way to read its buffer under a permuted shape."""
     for order in _orders(source):
         evidence = f"axes are permuted by {bracketed(order)}"
@@ -76,9 +88,13 @@ def fit_reversal(seen: Observed) -> Iterator[Hypothesis]:
         predict = partial(_reordered, order=list(range(seen.shape[axis]))[::-1], axis=axis)
         if axis == -1 or (axis in seen.channel_axes and seen.shape[axis] < min(seen.shape[axis + 1 :])):
             hint = ", as between RGB and BGR" if seen.shape[axis] == 3 else ""
-            yield Hypothesis(Cause.CHANNEL_ORDER, f"channels{seen.along(axis)} are in reverse order{hint}", predict)
+            yield Hypothesis(
+                Cause.CHANNEL_ORDER, f"channels{seen.along(axis)} are in reverse order{hint}", predict, values=(axis,)
+            )
         else:
-            yield Hypothesis(Cause.LAYOUT, f"values are mirrored along axis {len(seen.shape) + axis}", predict)
+            yield Hypothesis(
+                Cause.LAYOUT, f"values are mirrored along axis {len(seen.shape) + axis}", predict, values=(axis,)
+            )
 
 
 def fit_channel_order(seen: Observed) -> Iterator[Hypothesis]:
@@ -91,14 +107,14 @@ def fit_channel_order(seen: Observed) -> Iterator[Hypothesis]:
         predict = partial(_reordered, order=order, axis=axis)
         if moved and order == [(channel + order[0]) % width for channel in range(width)]:
             evidence = f"channels{seen.along(axis)} are rotated: {order[0]}-{width - 1} come before the rest"
-            yield Hypothesis(Cause.CHANNEL_ORDER, evidence, predict, 1)
+            yield Hypothesis(Cause.CHANNEL_ORDER, evidence, predict, 1, values=(axis, *order))
         elif len(moved) == 2:
             evidence = f"channels {moved[0]} and {moved[1]}{seen.along(axis)} are swapped"
-            yield Hypothesis(Cause.CHANNEL_ORDER, evidence, predict, 2)
+            yield Hypothesis(Cause.CHANNEL_ORDER, evidence, predict, 2, values=(axis, *order))
         elif moved:
             listed = ", ".join(map(str, order[:12])) + (", ..." if width > 12 else "")
             evidence = f"{len(moved)} of {width} channels{seen.along(axis)} are out of place: the order is {listed}"
-            yield Hypothesis(Cause.CHANNEL_ORDER, evidence, predict, len(moved))
+            yield Hypothesis(Cause.CHANNEL_ORDER, evidence, predict, len(moved), values=(axis, *order))
 
 
 def _match_channels(reference: FloatArray, candidate: FloatArray) -> list[int]:
@@ -166,7 +182,7 @@ def _shifted(seen: Observed, shape: Order, shift: Order, evidence: str) -> Hypot
         return values.reshape(candidate.shape)
 
     kept = seen.candidate.reshape(-1, *shape)[_overlap(shape, shift)].size
-    return Hypothesis(Cause.SHIFT, evidence, predict, int(np.count_nonzero(shift)), seen.candidate.size - kept)
+    return Hypothesis(Cause.SHIFT, evidence, predict, int(np.count_nonzero(shift)), seen.candidate.size - kept, shift)
 
 
 def _back(shift: Order) -> Order:
@@ -184,4 +200,4 @@ def _promising(seen: Observed, view: FloatArray) -> bool:
 
 def _worth_testing(misfit: float, untouched: float) -> bool:
     # In a sparse tensor the probes may find nothing wrong either way.
-    return misfit < 0.7 * untouched or misfit == 0
+    return misfit < thresholds.WORTH_FITTING * untouched or misfit == 0

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 import numpy as np
 import numpy.typing as npt
 
-from nndump.analysis.results import Cause
-from nndump.analysis.tensors.metrics import absolute_error
+from nndump.analysis import thresholds
+from nndump.analysis.evidence import Cause, FaultId
+from nndump.analysis.tensors.metrics import absolute_error, sample
 from nndump.core import FloatArray, TensorInfo
 
 _SAMPLE = 65_536  # Enough to fit any cause; only the final test needs every element.
@@ -25,7 +26,15 @@ class Hypothesis:
     """From the reference and the candidate, with requests along a new first axis, to what the candidate should hold."""
     parameters: int | None = 0  # Values that were fitted. None: the claim is no fit, and needs no support.
     copied: int = 0  # Elements on which it is silent, and which `predict` takes from the candidate.
-    expected: tuple[FloatArray, ...] = field(default=(), repr=False)  # One for each request; `explain` fills it.
+    values: tuple[object, ...] = ()  # What was fitted, as far as it tells this fault from another of its kind.
+    kind: str = ""  # `explain` fills in this and `expected`, which has an array for each request.
+    expected: tuple[FloatArray, ...] = field(default=(), repr=False)
+
+    @property
+    def fault(self) -> FaultId:
+        """With four digits of each fitted number, since two fits of one fault agree no further."""
+        values = (float(f"{value:.4g}") if isinstance(value, float) else value for value in self.values)
+        return FaultId(self.kind, tuple(values))
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,14 +111,14 @@ class Observed:
         noise = math.sqrt(np.mean(np.square(left)))
         finite = actual[np.isfinite(actual)]
         # A loose tolerance accepts anything near the mean, so the prediction must follow the candidate's ups and downs.
-        if not finite.size or not noise <= 0.3 * finite.std() + 1e-12 * np.abs(finite).max():
+        if not finite.size or not noise <= thresholds.FOLLOWS * finite.std() + 1e-12 * np.abs(finite).max():
             return False
         # In a mask, any guess is right half of the time.
         two_valued = np.unique(np.concatenate([side[:256, 0] for side in self._column])).size <= 2
         repaired, needed = 0, max(3, 2 * hypothesis.parameters + 2) * (3 if two_valued else 1) + hypothesis.copied
         for index, candidate in enumerate(self.candidate):
             before = absolute_error(self.reference[index].reshape(candidate.shape), candidate)
-            mended = (before > 3 * noise) & (absolute_error(expected[index], candidate) < before / 2)
+            mended = (before > thresholds.REPAIRED * noise) & (absolute_error(expected[index], candidate) < before / 2)
             for earlier in range(index):  # A repeat of an earlier request is no new evidence.
                 same_reference = (self.reference[earlier] == self.reference[index]).reshape(candidate.shape)
                 mended &= ~same_reference | (self.candidate[earlier] != candidate)
@@ -117,10 +126,3 @@ class Observed:
             if repaired >= needed:
                 return True
         return False
-
-
-@lru_cache(maxsize=32)
-def sample(size: int, most: int) -> npt.NDArray[np.intp]:
-    """Up to `most` positions, the same every time. A stride would fall in step with the channels."""
-    generator = np.random.default_rng(0)
-    return generator.permutation(size) if size <= most else generator.integers(size, size=most)

@@ -1,14 +1,18 @@
-"""How far apart two tensors are, summed a piece at a time so that a large tensor is never copied whole."""
+"""How far apart two tensors are: exactly, summed a piece at a time, or roughly, from a fingerprint of each."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 import numpy.typing as npt
 
-from nndump.analysis.results import Metrics
-from nndump.core import Array, FloatArray
+from nndump.analysis.evidence import Metrics
+from nndump.core import Array, FloatArray, NndumpError, StoredTensor, Tensor
+
+_LENGTH = 48  # Of each half of a fingerprint.
+
 
 Mask = npt.NDArray[np.bool_]
 
@@ -159,3 +163,53 @@ def with_ranking(metrics: Metrics, reference: Array, candidate: Array) -> Metric
     best = np.lexsort((-expected, -actual))[:k]
     agreeing = int(np.count_nonzero(expected[best] >= np.partition(expected, -k)[-k]))
     return replace(metrics, top_k=(agreeing, k), top_1_agrees=bool(expected[best[0]] == expected.max()))
+
+
+@lru_cache(maxsize=32)
+def sample(size: int, most: int) -> npt.NDArray[np.intp]:
+    """Up to `most` positions, the same every time. A stride would fall in step with the channels."""
+    generator = np.random.default_rng(0)
+    return generator.permutation(size) if size <= most else generator.integers(size, size=most)
+
+
+def fingerprint(tensor: Tensor) -> FloatArray:
+    """Real values at fixed places, then the means of stretches, which tell sparse tensors apart."""
+    flat = tensor.data.reshape(-1)
+    if not flat.size:
+        return np.zeros(0)
+    width = -(-flat.size // _LENGTH)
+    whole = (flat.size - 1) // width * width
+    with np.errstate(all="ignore"):
+        sums = np.einsum("ij->i", flat[:whole].reshape(-1, width), dtype=np.float32, casting="unsafe")
+        last = flat[whole:].mean(dtype=np.float64)
+        values = np.concatenate([flat[sample(flat.size, _LENGTH)].astype(np.float64), sums / width, [last]])
+    if quantization := tensor.info.quantization:
+        values = (values - quantization.zero_point) * max(quantization.scales)
+    return np.where(np.abs(values) < 1e100, values, 0.0)
+
+
+def read_fingerprint(stored: StoredTensor) -> FloatArray:
+    """Empty for a file that cannot be read, which comparing it will report."""
+    try:
+        return fingerprint(stored.load())
+    except (NndumpError, OSError):
+        return np.zeros(0)
+
+
+def distances(one: FloatArray, others: FloatArray) -> FloatArray:
+    """To each row of `others`: from 0 for the same values to 1 for opposite ones."""
+    lengths = np.linalg.norm(others, axis=-1) + np.linalg.norm(one)
+    result: FloatArray = np.linalg.norm(others - one, axis=-1) / np.maximum(lengths, 1e-300)
+    return result
+
+
+def correlation_score(one: FloatArray, others: FloatArray) -> FloatArray:
+    """To each row of `others`, from 0 to 1. Half of it is correlation, which survives an unknown scale."""
+    centred, rows = one - one.mean(), others - others.mean(-1, keepdims=True)
+    correlation = rows @ centred / np.maximum(np.linalg.norm(rows, axis=-1) * np.linalg.norm(centred), 1e-300)
+    apart = distances(one, others)
+    return (np.where(apart == 0, 1, correlation**2) + 1 / (1 + 10 * apart)) / 2
+
+
+def alike(one: FloatArray, other: FloatArray) -> float:
+    return float(correlation_score(one, other[None])[0]) if one.size == other.size > 0 else 0.0

@@ -52,6 +52,7 @@ class Tolerance:
     atol: float | None = None
     rtol: float | None = None
     relaxed: bool = False  # One of the networks computes in float16.
+    given: bool = False  # By the user, so that it decides, and replay only explains.
 
     def __post_init__(self) -> None:
         criterion(self.preset, DataType.FLOAT32)

@@ -11,7 +11,7 @@ from nndump.analysis.placing import (
     relative,
     tensor_error,
 )
-from nndump.analysis.results import LayerRef, LayerResult, NetworkResult, TensorResult, Verdict
+from nndump.analysis.results import LayerRef, LayerResult, NetworkResult, Role, TensorResult, Verdict
 from nndump.core import Layer
 from nndump.report.comparison_words import layer_name
 from nndump.report.html.layers import drawing, layer_items, layer_key, parameters
@@ -145,8 +145,8 @@ class NetworkBench:
     def _focus(self) -> str:
         """The first origin, or else the worst tensor: an input only if it is wrong, since the rest follows from it."""
         marked = [key for state in ("origin", "suspect") for key in self.items if self.items[key].get("state") == state]
-        inputs = [tensor for tensor in self.tensors if tensor.name.startswith("Input")]
-        outputs = [tensor for tensor in self.tensors if not tensor.name.startswith("Input")]
+        inputs = [tensor for tensor in self.tensors if tensor.role is Role.INPUT]
+        outputs = [tensor for tensor in self.tensors if tensor.role is not Role.INPUT]
         wrong = [tensor for tensor in inputs if tensor.verdict is Verdict.DIFFERENT]
         return next(iter([*marked, *(self.targets[id(tensor)].key for tensor in wrong + outputs), *self.items]), "")
 

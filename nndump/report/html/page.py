@@ -6,7 +6,7 @@ from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
 from nndump import __version__
-from nndump.analysis.heatmaps import LEVELS
+from nndump.analysis.detail import LEVELS
 from nndump.report.html.parts import Page
 from nndump.report.terminal import printable
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nndump.analysis.detail import ChannelErrors, Detail, detail
-from nndump.analysis.heatmaps import Heatmap, Heatmaps
+from nndump.analysis.detail import ChannelErrors, Detail, Heatmap, Heatmaps, detail
 from nndump.core import Array, FloatArray, NndumpError
 from nndump.core.wording import count
 from nndump.report.html.parts import Item, figure, for_script

@@ -1,1 +1,0 @@
-"""Compares two sides by tolerance, whatever each holds."""

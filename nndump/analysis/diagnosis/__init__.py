@@ -1,1 +1,0 @@
-"""Noise or fault, at which layer and why, by replaying the network."""

@@ -1,0 +1,237 @@
+"""What is measured and found about a network. None of it is a verdict: `verdict.py` makes those from it."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+from typing import NamedTuple
+
+from nndump.core import FloatArray, Graph, Layer, Network, Problem, Request, StoredTensor
+
+REPLAY = "replay"  # The name of the rule by which values are held against a replay and its noise band.
+
+
+class Cause(StrEnum):
+    INPUT = "input"
+    OUTPUT_ORDER = "output_order"
+    STALE = "stale"
+    LAYOUT = "layout"
+    CHANNEL_ORDER = "channel_order"
+    GAIN = "gain"
+    CHANNEL_GAIN = "channel_gain"
+    OFFSET = "offset"
+    CHANNEL_OFFSET = "channel_offset"
+    NEGATED = "negated"
+    CLAMP = "clamp"
+    SHIFT = "shift"
+    UNWRITTEN = "unwritten"
+    NON_FINITE = "non_finite"
+    WEIGHTS = "weights"
+    WEIGHT_LAYOUT = "weight_layout"
+    QUANTIZATION = "quantization"
+    PARAMETERS = "parameters"
+    WIRING = "wiring"
+    MISSING_LAYER = "missing_layer"
+    EXTRA_LAYER = "extra_layer"
+    KERNEL = "kernel"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class LayerRef:
+    """A layer, on either side or both."""
+
+    type: str | None  # None for a Debug record with no network.
+    name: str
+    reference_guid: int | None = None
+    candidate_guid: int | None = None
+    reference: Layer | None = field(default=None, repr=False, compare=False)
+    candidate: Layer | None = field(default=None, repr=False, compare=False)
+
+    @classmethod
+    def of(cls, reference: Layer | None, candidate: Layer | None) -> "LayerRef":
+        layer = candidate or reference
+        assert layer is not None
+        guids = (reference.guid if reference else None, candidate.guid if candidate else None)
+        return cls(layer.type, layer.name, *guids, reference, candidate)
+
+    @property
+    def operator(self) -> int | None:
+        """Its index in the .tflite: the candidate's, or else the reference's."""
+        origins = (layer.operator for layer in (self.candidate, self.reference) if layer)
+        return next((origin.position for origin in origins if origin), None)
+
+
+class FaultId(NamedTuple):
+    """Which fault a finding is, for telling whether two are the same. Its sentence is only for people."""
+
+    kind: str
+    values: tuple[object, ...] = ()
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One origin of error, over all requests."""
+
+    cause: Cause
+    evidence: str  # A clause in lower case: "weight scales are in reverse channel order".
+    layer: LayerRef | None = None
+    network: int | None = None  # The candidate's id.
+    requests: tuple[int | None, ...] = ()
+    error_before: float | None = None  # The largest error, and the largest left with the cause undone, in `unit`.
+    error_after: float | None = None
+    unit: str = "real"  # Or "steps".
+    inherited: int = 0  # Layers after it that only pass the error on.
+    candidates: tuple["Finding", ...] = ()  # Explanations that fit equally well, when none can be blamed.
+    fault: FaultId | None = field(default=None, repr=False, compare=False)  # None if it is unexplained.
+    outputs: frozenset[int] = field(default=frozenset(), repr=False, compare=False)  # Those that it spoils.
+
+
+def culprit(finding: Finding) -> Layer | None:
+    """The candidate's layer that it blames."""
+    return finding.layer.candidate if finding.layer else None
+
+
+def is_explained(finding: Finding) -> bool:
+    return finding.cause not in (Cause.UNKNOWN, Cause.KERNEL) or bool(finding.candidates)
+
+
+def described(finding: Finding) -> str:
+    """As a clause of a warning."""
+    layer = finding.layer and (finding.layer.candidate or finding.layer.reference)
+    return f"in {layer.label}, {finding.evidence}" if layer else finding.evidence
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """How two tensors differ, in real units, over the elements that both have."""
+
+    compared: int
+    missing: int = 0
+    mismatches: int = 0  # Elements outside the tolerance or noise band that decided.
+    max_abs_error: float = 0.0
+    max_error_index: tuple[int, ...] | None = None
+    max_error_steps: float | None = None
+    rms_error: float = 0.0
+    sqnr_db: float | None = None
+    cosine: float | None = None
+    reference_nan: int = 0
+    candidate_nan: int = 0
+    reference_inf: int = 0
+    candidate_inf: int = 0
+    top_k: tuple[int, int] | None = None  # (agreeing, k), for tensors that look like class scores.
+    top_1_agrees: bool | None = None
+    passing_atol: float | None = None  # The least atol that passes, at the rtol in force.
+
+
+class Role(StrEnum):
+    INPUT = "Input"
+    OUTPUT = "Output"
+    LOOSE = "loose"  # A tensor of no network.
+
+
+class TensorKey(NamedTuple):
+    request: int | None  # The candidate's number.
+    role: Role
+    position: int
+    label: str = ""  # What a loose tensor is called.
+
+    @property
+    def name(self) -> str:
+        return self.label if self.role is Role.LOOSE else f"{self.role}{self.position}"
+
+
+class Agreement(NamedTuple):
+    """Three facts about two tensors. As a tuple, it sorts from the best agreement to the worst."""
+
+    exceeds: bool = False  # Some value is outside the tolerance or the band.
+    partial: bool = False  # Some value was not compared.
+    unequal: bool = False  # Some value differs by more than the digits that the files keep.
+
+
+NOT_COMPARED = Agreement(partial=True)
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One tensor against what it should hold, by one rule."""
+
+    agreement: Agreement
+    metrics: Metrics | None = None  # None when nothing could be compared; `note` says why.
+    note: str = ""
+    rule: str = ""
+    reference: StoredTensor | None = None
+    candidate: StoredTensor | None = None
+    atol_suffices: bool = False  # With `metrics.passing_atol`, it would be within the tolerance.
+    lacks_scale: bool = False  # One side's units are not known.
+
+    @property
+    def differs(self) -> bool:
+        """At all, in what was compared."""
+        exceeds, partial, unequal = self.agreement
+        return exceeds or (bool(self.metrics and self.metrics.max_abs_error) if partial else unequal)
+
+
+@dataclass(frozen=True)
+class MeasuredLayer:
+    """One logged layer output. `LayerResult` says what the figures are."""
+
+    layer: LayerRef
+    slot: int
+    request: int | None
+    agreement: Agreement
+    local_error: float | None = None
+    accumulated_error: float | None = None
+    band: float | None = None
+    signal: float | None = None
+    step: float | None = None
+    values: Callable[[], tuple[FloatArray, FloatArray]] | None = None
+    blamed: bool = False  # A finding begins here, though perhaps inside the band.
+
+
+def remark(message: str) -> Problem:
+    """A warning that does not stand in the way of a pass."""
+    return Problem(message, blocking=False)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that is known of one network, or of a pair. `check` has no reference, and bare tensors have neither side."""
+
+    reference: Network | None = None
+    candidate: Network | None = None
+    requests: tuple[tuple[Request, Request], ...] = ()  # (reference, candidate)
+    gaps: tuple[Problem, ...] = ()  # What could not be compared, and other warnings.
+    layers: tuple[MeasuredLayer, ...] = ()
+
+    by_tolerance: Mapping[TensorKey, Measured] = field(default_factory=dict)
+    value_findings: tuple[Finding, ...] = ()  # Why tensors exceed the tolerance, from their values alone.
+    tolerance_decides: bool = False  # The user gave it.
+
+    by_replay: Mapping[TensorKey, Measured] = field(default_factory=dict)
+    findings: tuple[Finding, ...] = ()  # From the networks: by replay, or by comparing them.
+    gross_db: float = math.inf  # Outputs that replay did not reach are surely wrong below this SQNR.
+
+    @property
+    def graph(self) -> Graph | None:
+        """The candidate's, or else the reference's."""
+        return next((side.graph for side in (self.candidate, self.reference) if side and side.graph), None)
+
+    @cached_property
+    def exceeds_tolerance(self) -> bool:
+        return any(measured.agreement.exceeds for measured in self.by_tolerance.values())
+
+    @cached_property
+    def other_inputs(self) -> frozenset[int | None]:
+        """The requests in which the inputs already differ."""
+        inputs = ((key, measured) for key, measured in self.by_tolerance.items() if key.role is Role.INPUT)
+        return frozenset(key.request for key, measured in inputs if measured.agreement.exceeds)
+
+    @cached_property
+    def differing(self) -> frozenset[int | None]:
+        """The requests whose outputs differ in a way that needs explaining."""
+        if self.tolerance_decides and not self.exceeds_tolerance:
+            return frozenset()
+        outputs = ((key, measured) for key, measured in self.by_tolerance.items() if key.role is Role.OUTPUT)
+        return frozenset(key.request for key, measured in outputs if measured.differs)

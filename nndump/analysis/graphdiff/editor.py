@@ -1,0 +1,132 @@
+"""A change between two graphs, and the candidate while changes are being undone in it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from nndump.analysis.evidence import Cause, Finding, LayerRef
+from nndump.analysis.graphdiff.alignment import Alignment
+from nndump.analysis.graphdiff.outline import carries, converts
+from nndump.analysis.graphdiff.rewrites import Operand, View, region
+from nndump.core import DataType, Graph, Layer, NndumpError, Port, TensorInfo
+
+
+class GraphEditor:
+    def __init__(self, reference: Graph, candidate: Graph, alignment: Alignment) -> None:
+        self.reference, self.candidate, self.alignment = reference, candidate, alignment
+        self.layers = {layer.id: layer for layer in candidate}
+        self._next_id = max(self.layers, default=0) + 1
+        self._holders: dict[Port, Port] = {}  # Reference tensor -> where the candidate computes it.
+        for pair in alignment.layer_pairs:
+            if pair.reference:
+                slots = range(len(pair.candidate.outputs))
+                self._holders |= {Port(pair.reference.id, slot): Port(pair.candidate.id, slot) for slot in slots}
+        for layer in candidate.inputs if alignment.partition else ():
+            if Port(layer.id) in alignment.ports:
+                self._holders[alignment.ports[Port(layer.id)]] = Port(layer.id)
+
+    def edit(self, layer_id: int, **fields: Any) -> None:
+        self.layers[layer_id] = replace(self.layers[layer_id], **fields)
+
+    def connect(self, layer_id: int, slot: int, port: Port) -> None:
+        inputs = self.layers[layer_id].inputs
+        self.edit(layer_id, inputs=(*inputs[:slot], port, *inputs[slot + 1 :]))
+
+    def reroute(self, user: Layer, operand: Operand, wanted: View) -> None:
+        """Bring an operand to the candidate's layer in the way that the reference does."""
+        port = self.turn(self.rebuild(operand.link.expected.end), wanted)
+        conversions = []
+        for layer in reversed(operand.link.actual.via):
+            if not converts(layer):
+                break
+            conversions.append(layer)
+        for layer in reversed(conversions):
+            port = self._add(layer, (port,), (replace(layer.outputs[0], shape=self._info(port).shape),))
+        self.connect(user.id, operand.link.slot, port)
+
+    def rebuild(self, end: Port) -> Port:
+        """Where the candidate holds this tensor of the reference, after copying any layers that it lacks."""
+        layers, sources = region(self.reference, end, (), self._holders)
+        made = {port: self._as_in_reference(port) for port in sources}
+        for layer in layers:
+            inputs = tuple(made[port] for port in layer.inputs)
+            if converts(layer):
+                made[Port(layer.id)] = inputs[0]
+                continue
+            outputs = tuple(self._in_own_precision(layer, info, inputs) for info in layer.outputs)
+            copy = self._add(layer, inputs, outputs).layer
+            made |= {Port(layer.id, slot): Port(copy, slot) for slot in range(len(outputs))}
+        self._holders = made | self._holders
+        return made[end]
+
+    def _as_in_reference(self, port: Port) -> Port:
+        if port not in self._holders:
+            raise NndumpError("the candidate lacks an input of the reference.")
+        held, shape = self._holders[port], self.reference.info(port).known_shape
+        if (view := self.alignment.views.get(held)) and shape:
+            held = self.turn(self._reshape(held, tuple(shape[axis] for axis in view)), tuple(np.argsort(view).tolist()))
+        return self._reshape(held, shape) if shape else held
+
+    def _reshape(self, port: Port, shape: tuple[int, ...]) -> Port:
+        info = replace(self._info(port), shape=shape)
+        if info == self._info(port) or info.size != self._info(port).size:
+            return port
+        return self._add(Layer(0, "Reshape", params={"shape": shape}), (port,), (info,))
+
+    def turn(self, port: Port, view: View) -> Port:
+        info = self._info(port)
+        if view is None or info.shape is None or len(view) != len(info.shape):
+            return port
+        turned = replace(info, shape=tuple(info.shape[axis] for axis in view))
+        return self._add(Layer(0, "Transpose", params={"axes": view}), (port,), (turned,))
+
+    def _in_own_precision(self, layer: Layer, info: TensorInfo, inputs: tuple[Port, ...]) -> TensorInfo:
+        source = self._info(inputs[0]) if inputs else info
+        if carries(layer):
+            return replace(source, shape=info.shape)
+        if info.dtype is source.dtype or not (info.dtype and (info.dtype.is_float or info.dtype.is_quantized)):
+            return info
+        # No calibration is known for a tensor that the candidate never had, so it is not rounded.
+        return TensorInfo(info.shape, DataType.FLOAT32)
+
+    def _info(self, port: Port) -> TensorInfo:
+        return self.layers[port.layer].outputs[port.slot]
+
+    def _add(self, layer: Layer, inputs: tuple[Port, ...], outputs: tuple[TensorInfo, ...]) -> Port:
+        half = any(self.layers[port.layer].half for port in inputs)
+        new = replace(layer, id=self._next_id, inputs=inputs, outputs=outputs, guid=None, fused=False, half=half)
+        self.layers[new.id] = new
+        self._next_id += 1
+        return Port(new.id)
+
+    def finish(self) -> Graph:
+        """The graph, without the layers that undoing has left unused."""
+        graph = Graph(self.layers.values())
+        idle_before = {layer.id for layer in self.candidate if not self.candidate.consumers(layer.id)}
+        kept: set[int] = set()
+        for layer in reversed(graph.layers):
+            used = any(user.id in kept for user in graph.consumers(layer.id))
+            if used or layer.type == "Input" or layer.id in idle_before:
+                kept.add(layer.id)
+        return Graph(layer for layer in graph if layer.id in kept)
+
+
+@dataclass(frozen=True)
+class Change:
+    """One difference between the networks, and how to undo it."""
+
+    cause: Cause
+    evidence: str
+    reference: Layer | None
+    candidate: Layer | None
+    mend: Callable[[GraphEditor], None]
+
+    @property
+    def origin(self) -> tuple[int | None, int | None]:
+        return self.reference.id if self.reference else None, self.candidate.id if self.candidate else None
+
+    @property
+    def finding(self) -> Finding:
+        return Finding(self.cause, self.evidence, LayerRef.of(self.reference, self.candidate))

@@ -1,0 +1,78 @@
+"""The noise band: how far from the expected values correct backends land, measured by jittered replays."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from nndump.analysis import thresholds
+from nndump.core import FloatArray
+from nndump.replay.rounding import rms
+
+"""The band's edge, as a multiple of the worst sample. Real kernels are not quite like the jitter."""
+
+
+def peak(error: FloatArray) -> float:
+    """The largest finite error."""
+    return float(np.max(error, initial=0.0, where=np.isfinite(error)))
+
+
+class Band:
+    """The band around some tensors. Errors within `floors` are always noise; beyond them, samples decide.
+
+    `sample(seed)` gives the errors of one imaginary correct backend, an array for each tensor.
+    """
+
+    def __init__(self, floors: Sequence[FloatArray | float], sample: Callable[[int], Sequence[FloatArray]]) -> None:
+        self.floors = floors
+        self._sample = sample
+        self._rms: list[list[float]] = []
+        self._peaks: list[list[float]] = []
+
+    def draw(self, count: int) -> None:
+        while len(self._rms) < count:
+            errors = self._sample(len(self._rms))
+            self._rms.append([rms(error) for error in errors])
+            self._peaks.append([peak(error) for error in errors])
+
+    def excess(self, errors: Sequence[FloatArray], margin: float = thresholds.BAND_MARGIN) -> list[float]:
+        """For each tensor, how many times its error is the band's edge. Up to 1 is noise."""
+        ratios = self._ratios(errors, margin)
+        for count, hopeless in thresholds.BAND_ROUNDS:
+            if all(ratio <= 1 for ratio in ratios):
+                break
+            self.draw(count)
+            ratios = self._ratios(errors, margin)
+            if all(ratio <= 1 or ratio > hopeless for ratio in ratios):
+                break
+        return ratios
+
+    def typical(self, index: int) -> float:
+        """The RMS error of an average sample."""
+        self.draw(thresholds.BAND_ROUNDS[0][0])
+        return math.sqrt(sum(sample[index] ** 2 for sample in self._rms) / len(self._rms))
+
+    def rms_edge(self, index: int, size: int, margin: float = thresholds.BAND_MARGIN) -> float:
+        """The largest RMS error that is noise. One element may always be off by its floor."""
+        floor = float(np.max(self.floors[index], initial=0.0))
+        return margin * max((sample[index] for sample in self._rms), default=0.0) + floor / math.sqrt(max(size, 1))
+
+    def peak_edge(self, index: int, margin: float = thresholds.BAND_MARGIN) -> FloatArray | float:
+        """The largest error of one element that is noise."""
+        return margin * max((sample[index] for sample in self._peaks), default=0.0) + self.floors[index]
+
+    def ratio(self, index: int, error: FloatArray, margin: float) -> float:
+        """One tensor's excess, by the samples drawn so far."""
+        ratio = _times(error, self.floors[index])
+        if ratio <= 1 or not self._rms:
+            return ratio
+        spread = _times(np.array(rms(error)), self.rms_edge(index, error.size, margin))
+        return min(ratio, max(spread, _times(error, self.peak_edge(index, margin))))
+
+    def _ratios(self, errors: Sequence[FloatArray], margin: float) -> list[float]:
+        return [self.ratio(index, error, margin) for index, error in enumerate(errors)]
+
+
+def _times(error: FloatArray, edge: FloatArray | float) -> float:
+    with np.errstate(all="ignore"):
+        return float(np.max(error / edge, initial=0.0, where=error > 0))

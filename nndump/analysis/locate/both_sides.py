@@ -1,0 +1,228 @@
+"""The second evidence of a `diff`: each side must follow from its own network, and the networks must agree."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from itertools import pairwise
+
+from nndump.analysis.evidence import (
+    REPLAY,
+    Agreement,
+    Cause,
+    Evidence,
+    Finding,
+    LayerRef,
+    Measured,
+    TensorKey,
+    described,
+    is_explained,
+    remark,
+)
+from nndump.analysis.graphdiff.alignment import Alignment, align
+from nndump.analysis.locate.error_jump import jumps_in_graph
+from nndump.analysis.locate.explain import besides, with_reach
+from nndump.analysis.locate.impact import Impact, beyond_precision, least_healthy_sqnr, weigh_changes
+from nndump.analysis.locate.search import Budget
+from nndump.analysis.locate.survey import Survey, against_intended, survey
+from nndump.analysis.locate.trial import Observation
+from nndump.analysis.pairing.models import Runs, dumped_in_float, has_model, share_model
+from nndump.core import FloatArray, Graph, Layer, Port, Problem, Request
+
+_SAMPLED = 4  # Requests on which two networks' precision is compared.
+
+
+@dataclass(frozen=True)
+class _Aligned:
+    """Both sides' graphs, by which a layer of one is named on both."""
+
+    reference: Graph
+    candidate: Graph
+    alignment: Alignment
+
+    @classmethod
+    def of(cls, runs: Runs) -> "_Aligned | None":
+        reference, candidate = runs.reference.graph, runs.candidate.graph
+        return cls(reference, candidate, align(reference, candidate)) if reference and candidate else None
+
+    @cached_property
+    def _partners(self) -> dict[int, int]:
+        return {candidate: reference for reference, candidate in self.alignment.pairs.items()}
+
+    def name(self, layer: Layer | None) -> LayerRef:
+        """A layer of the candidate, with its partner."""
+        partner = self._partners.get(layer.id) if layer else None
+        return LayerRef.of(None if partner is None else self.reference[partner], layer)
+
+    def of_candidate(self, finding: Finding) -> Finding:
+        layer = finding.layer and self.name(finding.layer.candidate)
+        return replace(finding, layer=layer, candidates=tuple(map(self.of_candidate, finding.candidates)))
+
+    def of_reference(self, finding: Finding) -> Finding:
+        """A finding from a survey of the reference, which names its layer as if it were a candidate's."""
+        layer = None
+        if finding.layer and (own := finding.layer.candidate):
+            partner = self.alignment.pairs.get(own.id)
+            layer = LayerRef.of(own, None if partner is None else self.candidate[partner])
+        return replace(finding, layer=layer, candidates=tuple(map(self.of_reference, finding.candidates)))
+
+
+def replay_both_sides(evidence: Evidence, budget: Budget) -> Evidence:
+    """Add what the two sides' graphs show about the requests that differ."""
+    requests = _worth_replaying(evidence)
+    if not evidence.reference or not evidence.candidate or not evidence.graph or not requests:
+        return evidence
+    runs = Runs(evidence.reference, evidence.candidate, requests)
+    graphs = _Aligned.of(runs)
+    impact = weigh_changes(graphs.reference, graphs.candidate, graphs.alignment, requests) if graphs else Impact()
+    gaps = [*evidence.gaps, *impact.remarks]
+    if not impact.findings and (shared := share_model(runs)):
+        if shared.candidate is not runs.candidate:
+            gaps.append(remark("the candidate has no model, so it was judged by the reference's."))
+        runs, graphs = shared, _Aligned.of(shared)
+    if graphs and has_model(runs.reference) and has_model(runs.candidate):
+        added = _by_replay(evidence, runs, graphs, impact, budget)
+    elif graphs and not impact.findings:
+        jumps = jumps_in_graph(graphs.candidate, graphs.alignment, requests)
+        added = Evidence(findings=tuple(map(graphs.of_candidate, jumps)))
+    else:
+        added = Evidence(findings=impact.findings)
+    return replace(
+        evidence,
+        candidate=runs.candidate,
+        gaps=(*gaps, *added.gaps),
+        layers=added.layers,
+        by_replay=added.by_replay,
+        findings=added.findings,
+        gross_db=added.gross_db,
+    )
+
+
+def _worth_replaying(evidence: Evidence) -> list[tuple[Request, Request]]:
+    """An output may be stale, so the request before one that differs is replayed as well."""
+    numbers = [request.number for _, request in evidence.requests]
+    wanted = evidence.differing | {before for before, number in pairwise(numbers) if number in evidence.differing}
+    return [pair for pair in evidence.requests if pair[1].number in wanted or pair[1].layers]
+
+
+def _by_replay(evidence: Evidence, runs: Runs, graphs: _Aligned, impact: Impact, budget: Budget) -> Evidence:
+    own_reference, own_candidate = (bool(side and has_model(side)) for side in (evidence.reference, evidence.candidate))
+    both_own = own_reference and own_candidate
+    candidate = _survey_candidate(runs, graphs, impact, budget)
+    in_float = not both_own and dumped_in_float(runs.reference)
+    reference = survey(runs.reference, [request for request, _ in runs.requests], budget, in_float=in_float)
+    number = {one.number: other.number for one, other in runs.requests}
+
+    in_candidate = [graphs.of_candidate(finding) for finding in candidate.findings]
+    in_reference = [
+        replace(graphs.of_reference(finding), requests=tuple(number[old] for old in finding.requests))
+        for finding in reference.findings
+    ]
+    findings, shared = _reconcile(in_reference, in_candidate, own_reference=own_reference)
+    findings = besides(impact.findings, findings)
+    if both_own and not findings and not shared and (gap := _precision_gap(runs, graphs, evidence)):
+        findings.append(graphs.of_candidate(gap))
+
+    gaps = [remark(f"both sides go wrong in the same way: {described(finding)}.") for finding in shared]
+    gaps += _warnings(candidate)
+    said = {gap.message for gap in (*evidence.gaps, *gaps)}
+    gaps += [
+        replace(gap, message=f"in the reference, {gap.message}")
+        for gap in _warnings(reference)
+        if gap.message not in said
+    ]
+    # Where neither side follows from its network, replay vouches for neither, and the tolerance decides.
+    return Evidence(
+        gaps=tuple(gaps),
+        layers=tuple(replace(row, layer=graphs.name(row.layer.candidate)) for row in candidate.layers),
+        by_replay={} if shared else dict(_vouched(evidence, reference, candidate, number)),
+        findings=tuple(with_reach(finding, graphs.candidate) for finding in findings),
+        gross_db=math.inf if shared else least_healthy_sqnr(graphs.reference, graphs.candidate),
+    )
+
+
+def _survey_candidate(runs: Runs, graphs: _Aligned, impact: Impact, budget: Budget) -> Survey:
+    partner = {candidate: reference for reference, candidate in runs.requests}
+
+    @lru_cache(maxsize=2)
+    def baseline(request: Request) -> Mapping[Port, FloatArray]:
+        values = Observation(graphs.reference, partner[request]).values
+        return {port: values[other] for port, other in graphs.alignment.ports.items() if other in values}
+
+    found = survey(runs.candidate, list(partner), budget, in_float=dumped_in_float(runs.candidate), baseline=baseline)
+    # Only the layers' figures are shown, so with none there is nothing to measure again.
+    return against_intended(
+        found, impact if found.layers else replace(impact, mended=None), list(partner), budget, baseline
+    )
+
+
+def _warnings(found: Survey) -> list[Problem]:
+    """What a side's replay lacks does not bar a pass, since the tolerance compared those outputs."""
+    gaps = (*found.gaps, *found.unsupported, found.nan_warning)
+    return [replace(gap, blocking=False) for gap in gaps if gap]
+
+
+def same_fault(reference: Finding, candidate: Finding) -> bool:
+    """Two unexplained errors are not known to be the same."""
+    if reference.fault is None or reference.fault != candidate.fault:
+        return False
+    layers = [
+        finding.layer and (finding.layer.reference, finding.layer.candidate) for finding in (reference, candidate)
+    ]
+    return layers[0] == layers[1]
+
+
+def _reconcile(
+    in_reference: Sequence[Finding], in_candidate: Sequence[Finding], *, own_reference: bool
+) -> tuple[list[Finding], list[Finding]]:
+    """The faults of one side alone, and those that both have, which make no difference between them.
+
+    Without `own_reference` it was judged by the candidate's network, and what does not fit is that network's.
+    """
+    candidates, references, shared = list(in_candidate), [], []
+    for finding in in_reference:
+        twin = next((other for other in candidates if same_fault(finding, other)), None)
+        if twin:
+            shared.append(twin)
+            candidates.remove(twin)
+        elif own_reference or (is_explained(finding) and not finding.layer):
+            references.append(replace(finding, evidence=f"in the reference, {finding.evidence}"))
+        elif is_explained(finding):
+            evidence = f"the network is not the reference's, which behaves as if {finding.evidence}"
+            references.append(replace(finding, evidence=evidence))
+        elif not in_candidate:
+            evidence = "the candidate follows from its network, but the reference's values do not"
+            references.append(replace(finding, cause=Cause.UNKNOWN, evidence=evidence))
+    return candidates + references, shared
+
+
+def _precision_gap(runs: Runs, graphs: _Aligned, evidence: Evidence) -> Finding | None:
+    alike = [pair for pair in runs.requests if pair[1].number not in evidence.other_inputs]
+    for reference, candidate in alike[-_SAMPLED:]:
+        seen = Observation(graphs.reference, reference), Observation(graphs.candidate, candidate)
+        if gap := beyond_precision(*seen, graphs.alignment):
+            everywhere = tuple(request.number for _, request in runs.requests)
+            return replace(gap, requests=(candidate.number,) if gap.cause is Cause.INPUT else everywhere)
+    return None
+
+
+def _vouched(
+    evidence: Evidence, reference: Survey, candidate: Survey, number: Mapping[int | None, int | None]
+) -> Iterator[tuple[TensorKey, Measured]]:
+    """The unequal outputs that replay reached on both sides. Whatever is wrong with them is among the findings."""
+    in_reference = {
+        key._replace(request=number[key.request]) for key, one in reference.outputs.items() if _reached(one)
+    }
+    for key, one in candidate.outputs.items():
+        measured = evidence.by_tolerance.get(key)
+        if not (evidence.differing and measured and measured.metrics and any(measured.agreement)):
+            continue
+        if key in in_reference and _reached(one) and key.request not in evidence.other_inputs:
+            agreement = Agreement(partial=bool(measured.metrics.missing), unequal=True)
+            yield key, replace(measured, agreement=agreement, rule=REPLAY, atol_suffices=False)
+
+
+def _reached(measured: Measured) -> bool:
+    """Of an output that was cut short, the rest is judged."""
+    exceeds, partial, _ = measured.agreement
+    return measured.metrics is not None and (exceeds or not partial or measured.metrics.missing > 0)

@@ -1,0 +1,198 @@
+"""From a segment whose values are wrong to findings."""
+
+from collections.abc import Container, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from nndump.analysis import thresholds
+from nndump.analysis.evidence import Cause, FaultId, Finding, LayerRef, culprit, remark
+from nndump.analysis.locate.non_finite import with_overflow
+from nndump.analysis.locate.search import Budget, Guess, Search, Searched, worth_a_search
+from nndump.analysis.locate.trial import Trial
+from nndump.analysis.tensors.causes import explain
+from nndump.analysis.tensors.metrics import absolute_error
+from nndump.analysis.tensors.values import describe_non_finite, non_finite_fault
+from nndump.core import FloatArray, Graph, Layer, Port, Problem
+from nndump.core.wording import count
+
+# No mistake in a layer's arithmetic gives these, so they need no search.
+_CONCLUSIVE = {Cause.UNWRITTEN, Cause.LAYOUT}
+
+
+def explain_failure(trials: Sequence[Trial], budget: Budget) -> tuple[list[Finding], list[Problem]]:
+    """Findings and warnings for a segment that is outside its band in the first of these trials."""
+    sole = trials[0].segment.sole_layer
+    wrong = trials[0].wrong
+    seen = [_from_values(trials, port) for port in wrong]
+    if not sole:
+        seen = [finding and _in_output(finding, trials[0], port) for finding, port in zip(seen, wrong, strict=True)]
+    if not sole and all(finding and finding.cause in _CONCLUSIVE for finding in seen):
+        return [finding for finding in seen if finding], []
+
+    searched = Search(trials, budget.faults_for(trials[0]), budget.progress).run(outside_band=True)
+    warnings = []
+    if searched.untried:
+        warnings.append(
+            remark(f"the search left {count(searched.untried, 'mistake')} untried; raise --budget to try them.")
+        )
+    if searched.fits and (searched.sure or not all(seen)):
+        return _from_search(trials, searched), warnings
+    findings = [finding for finding in seen if finding]
+    if len(findings) < len(seen):
+        port = wrong[seen.index(None)]
+        finding = _unexplained(trials, port, searched)
+        findings.append(finding if sole or finding.layer else _in_output(finding, trials[0], port))
+    return [_at(findings[0], sole)] if sole else findings, warnings
+
+
+def find_hidden_fault(trials: Sequence[Trial], budget: Budget) -> list[Finding]:
+    """A fault small enough to stay inside the band is still a fault, if undoing it removes nearly all the error."""
+    if not worth_a_search(trials[0]):
+        return []
+    searched = Search(trials, budget.faults_for(trials[0]), budget.progress).run(outside_band=False)
+    return _from_search(trials, searched) if searched.sure else []
+
+
+def _from_search(trials: Sequence[Trial], searched: Searched) -> list[Finding]:
+    searched = _first_overflow(trials[0].segment.graph, searched)
+    best = _findings_of(trials, searched.fits[0])
+    places = {frozenset(fault.layer.id for fault in guess.faults) for guess in searched.fits}
+    if len(places) == 1 and (searched.sure or trials[0].segment.sole_layer):
+        return best
+    certain = frozenset.intersection(*places) if searched.sure else frozenset()
+    options = [finding for guess in searched.fits for finding in _findings_of(trials, guess)]
+    open_options = [option for option in options if _layer_id(option) not in certain]
+    # A reader could not tell apart two that are worded alike.
+    candidates = tuple(reversed({(_layer_id(f), f.evidence): f for f in open_options[::-1]}.values()))
+    if sole := trials[0].segment.sole_layer:
+        doubt = Finding(Cause.KERNEL, "more than one mistake in its fused group fits", LayerRef.of(None, sole))
+    elif len(candidates) > 1:
+        doubt = Finding(Cause.UNKNOWN, f"{len(candidates)} mistakes reproduce the output about equally well")
+    else:
+        doubt = Finding(Cause.UNKNOWN, "a mistake reproduces the output, but too few values differ to rule out chance")
+    one_of = FaultId("one_of", tuple(candidate.fault for candidate in candidates))
+    doubt = replace(doubt, candidates=candidates, fault=one_of, error_before=best[0].error_before, unit=best[0].unit)
+    return [*(finding for finding in best if _layer_id(finding) in certain), doubt]
+
+
+def _first_overflow(graph: Graph, searched: Searched) -> Searched:
+    """Values too large for float16 in a chain of layers overflow in the first of them."""
+    if all(len(guess.faults) == 1 and guess.faults[0].cause is Cause.NON_FINITE for guess in searched.fits):
+        layers = {guess.faults[0].layer.id for guess in searched.fits}
+        for guess in searched.fits:
+            if layers <= graph.downstream(guess.faults[0].layer.id):
+                return replace(searched, fits=(guess,))
+    return searched
+
+
+def _layer_id(finding: Finding) -> int | None:
+    return layer.id if (layer := culprit(finding)) else None
+
+
+def _findings_of(trials: Sequence[Trial], guess: Guess) -> list[Finding]:
+    first = trials[0]
+    port = max(zip(first.targets, first.own_errors, strict=True), key=lambda pair: pair[1].max(initial=0.0))[0]
+    left = [trial.errors(trial.predict(guess.faults) or trial.expected)[trial.targets.index(port)] for trial in trials]
+    return [
+        _at(
+            _sized(Finding(fault.cause, fault.evidence, fault=fault.id), trials, port, left),
+            first.segment.graph[fault.layer.id],
+        )
+        for fault in guess.faults
+    ]
+
+
+def _from_values(trials: Sequence[Trial], port: Port) -> Finding | None:
+    """A cause that shows in the values themselves, such as a gain or a layout."""
+    index = trials[0].targets.index(port)
+    whole = [trial for trial in trials if trial.wrong and trial.observed[port].missing is None]
+    if not whole:
+        return None
+
+    def errors(expected: Sequence[FloatArray]) -> list[FloatArray]:
+        return [absolute_error(values, trial.actual[index]) for trial, values in zip(whole, expected, strict=True)]
+
+    def is_noise(expected: Sequence[FloatArray]) -> bool:
+        return all(
+            trial.band.ratio(index, error, thresholds.BAND_MARGIN) <= 1
+            for trial, error in zip(whole, errors(expected), strict=True)
+        )
+
+    for trial in whole:
+        trial.band.draw(8)
+    references, candidates = [t.expected[index] for t in whole], [t.actual[index] for t in whole]
+    hypothesis = explain(references, candidates, is_noise, info=trials[0].info(port))
+    if not hypothesis or hypothesis.cause is Cause.NON_FINITE:
+        return None
+    return _sized(
+        Finding(hypothesis.cause, hypothesis.evidence, fault=hypothesis.fault), whole, port, errors(hypothesis.expected)
+    )
+
+
+def _unexplained(trials: Sequence[Trial], port: Port, searched: Searched) -> Finding:
+    first = trials[0]
+    if evidence := describe_non_finite(first.baseline.values[port], first.observed[port].values):
+        finding = Finding(Cause.NON_FINITE, evidence, fault=non_finite_fault(first.observed[port].values))
+        device_overflowed = np.isfinite(first.baseline.values[port]).all()
+        return with_overflow(finding, first.layers, first.baseline.values) if device_overflowed else finding
+    tried = f", and none of {count(searched.tried, 'known mistake')} reproduces it" if searched.tried > 1 else ""
+    if sole := first.segment.sole_layer:
+        output = "its output" if port.layer == sole.id else "its output, with the layers that are fused to it,"
+        return _sized(Finding(Cause.KERNEL, f"{output} does not follow from its inputs{tried}"), trials, port)
+    return _sized(Finding(Cause.UNKNOWN, f"the output does not follow from the network{tried}"), trials, port)
+
+
+def _in_output(finding: Finding, trial: Trial, port: Port) -> Finding:
+    """Say which output is meant, where the network has several."""
+    outputs = [layer.inputs[0] for layer in trial.segment.graph.outputs]
+    if len(outputs) == 1 or port not in outputs:
+        return finding
+    return replace(finding, evidence=f"in Output{outputs.index(port)}, {finding.evidence}")
+
+
+def _at(finding: Finding, layer: Layer) -> Finding:
+    return replace(finding, layer=LayerRef.of(None, layer))
+
+
+def _sized(finding: Finding, trials: Sequence[Trial], port: Port, left: Sequence[FloatArray] = ()) -> Finding:
+    """With the largest error of one tensor, as it is and with the cause undone."""
+    before = [trial.own_errors[trial.targets.index(port)] for trial in trials]
+    return with_errors(finding, before, left, trials[0].info(port).step)
+
+
+def with_errors(
+    finding: Finding, before: Sequence[FloatArray], after: Sequence[FloatArray], step: float | None
+) -> Finding:
+    """With the largest error as it is, and with the cause undone."""
+
+    def largest(errors: Sequence[FloatArray]) -> float | None:
+        if not errors:
+            return None
+        error = max(float(values.max(initial=0.0)) for values in errors)
+        return round(error / step, 2) if step else error
+
+    return replace(finding, error_before=largest(before), error_after=largest(after), unit="steps" if step else "real")
+
+
+def besides(first: Sequence[Finding], second: Sequence[Finding]) -> list[Finding]:
+    """The first findings, and those of the second that blame no layer twice."""
+    blamed = {culprit(finding) for finding in first} - {None}
+    return [*first, *(finding for finding in second if culprit(finding) not in blamed)]
+
+
+def heirs(graph: Graph, layer: Layer) -> int:
+    """How many layers compute from this one's output."""
+    return sum(graph[other].type != "Output" for other in graph.downstream(layer.id) - {layer.id})
+
+
+def with_reach(finding: Finding, graph: Graph) -> Finding:
+    """With the outputs that it can have spoiled: those after its layer, or all if it has none."""
+    layer = culprit(finding)
+    inside = layer is not None and layer.type not in ("Input", "Output")
+    reached = graph.downstream(layer.id) if layer and inside else {output.id for output in graph.outputs}
+    return replace(finding, outputs=outputs_among(graph, reached))
+
+
+def outputs_among(graph: Graph, layers: Container[int]) -> frozenset[int]:
+    return frozenset(index for index, output in enumerate(graph.outputs) if output.id in layers)

@@ -1,0 +1,234 @@
+"""What the differences between two graphs do to the outputs, and whether precision accounts for the rest."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nndump.analysis import thresholds
+from nndump.analysis.evidence import Cause, Finding, LayerRef, culprit, described, remark
+from nndump.analysis.graphdiff.alignment import Alignment
+from nndump.analysis.graphdiff.changes import find_changes, undo
+from nndump.analysis.locate.explain import heirs, with_errors, with_reach
+from nndump.analysis.locate.non_finite import trace
+from nndump.analysis.locate.segments import ObservedTensor, Segment
+from nndump.analysis.locate.trial import Observation, Trial
+from nndump.analysis.tensors.metrics import absolute_error
+from nndump.core import DataType, FloatArray, Graph, Layer, Port, Problem, Request, Tensor, TensorInfo
+from nndump.replay.arithmetic import AnyBackend, BeforeQuantization
+from nndump.replay.executor import Finish, as_declared, replay
+from nndump.replay.rounding import rms
+
+_MEASURED = 4  # Requests on which the size of an effect is measured.
+_TRIED_ALONE = 8  # With more changes than this it is another network, and they are all reported.
+
+
+@dataclass(frozen=True)
+class Impact:
+    findings: tuple[Finding, ...] = ()  # The changes that reach an output.
+    remarks: tuple[Problem, ...] = ()  # Those that do not.
+    mended: Graph | None = None  # The candidate as it was meant to be, if there are findings and it can be built.
+    explains_nan: bool = False  # A finding says where the outputs' NaN or infinity begins.
+
+
+def weigh_changes(
+    reference: Graph,
+    candidate: Graph,
+    alignment: Alignment,
+    requests: Sequence[tuple[Request | None, Request]],
+) -> Impact:
+    """`requests` pairs each of the candidate's with the reference's, where there is one."""
+    changes = find_changes(reference, candidate, alignment)
+    if not changes:
+        return Impact()
+    runs = [request for _, request in requests]
+    mended = undo(reference, candidate, alignment, changes)
+
+    def matters(change: Finding) -> bool:
+        # One fault may mask another, so it is tried both with the others in place and with them undone.
+        alone = undo(reference, candidate, alignment, [change])
+        others = undo(reference, candidate, alignment, [other for other in changes if other is not change])
+        return _differ(candidate, alone, runs) or _differ(mended, others, runs)
+
+    harmful = [change for change in changes if not runs or len(changes) > _TRIED_ALONE or matters(change)]
+    warnings = [
+        remark(f"the networks differ, with no effect on these requests: {described(change)}.")
+        for change in changes
+        if change not in harmful
+    ]
+    sized = _sizes(reference, candidate, mended, requests[-_MEASURED:]) if harmful and mended else None
+    origin = trace(candidate, Observation(candidate, runs[-1]).values) if harmful and runs else None
+    findings, explains_nan = [], False
+    for change in harmful:
+        finding = replace(with_reach(change, candidate), requests=tuple(request.number for request in runs))
+        if layer := culprit(change):
+            finding = replace(finding, inherited=heirs(candidate, layer))
+            if origin and (start := culprit(origin)) and start.id in candidate.downstream(layer.id):
+                finding = replace(finding, evidence=f"{finding.evidence}; {origin.evidence}")
+                explains_nan = True
+        findings.append(with_errors(finding, *sized) if sized else finding)
+    return Impact(tuple(findings), tuple(warnings), mended if findings else None, explains_nan)
+
+
+def _outputs(graph: Graph, request: Request) -> list[FloatArray | None]:
+    values = Observation(graph, request).replayed.values
+    return [values.get(layer.inputs[0]) for layer in graph.outputs]
+
+
+def _differ(one: Graph | None, other: Graph | None, requests: Sequence[Request]) -> bool:
+    """What cannot be replayed may differ."""
+    if one is None or other is None or len(one.outputs) != len(other.outputs):
+        return True
+    return any(
+        first is None or second is None or not np.array_equal(first, second, equal_nan=True)
+        for request in requests
+        for first, second in zip(_outputs(one, request), _outputs(other, request), strict=True)
+    )
+
+
+def _sizes(
+    reference: Graph, candidate: Graph, mended: Graph, requests: Sequence[tuple[Request | None, Request]]
+) -> tuple[list[FloatArray], list[FloatArray], float | None] | None:
+    """For the worst output: its errors as dumped, those left with the changes undone, and its step."""
+    before: dict[int, list[FloatArray]] = {}
+    after: dict[int, list[FloatArray]] = {}
+    for partner, request in requests:
+        dumped, wanted = Observation(candidate, request).outputs, partner and Observation(reference, partner).outputs
+        for index, repaired in enumerate(_outputs(mended, request)):
+            target = wanted[index].values if wanted and index in wanted else repaired
+            if repaired is None or target is None or index not in dumped or dumped[index].missing is not None:
+                continue
+            if dumped[index].values.size == target.size == repaired.size:
+                before.setdefault(index, []).append(absolute_error(target.ravel(), dumped[index].values.ravel()))
+                if target is not repaired:
+                    after.setdefault(index, []).append(absolute_error(target.ravel(), repaired.ravel()))
+    if not before:
+        return None
+    worst = max(before, key=lambda index: max(error.max(initial=0.0) for error in before[index]))
+    return before[worst], after.get(worst, []), candidate.info(candidate.outputs[worst].inputs[0]).step
+
+
+def beyond_precision(reference: Observation, candidate: Observation, alignment: Alignment) -> Finding | None:
+    """For one request in which each side follows from its own network."""
+    candidate_graph, reference_graph = candidate.graph, reference.graph
+    if (origin := trace(candidate_graph, candidate.values)) and not trace(reference_graph, reference.values):
+        return origin
+    ends = {a.inputs[0]: b.inputs[0] for a, b in zip(candidate_graph.outputs, reference_graph.outputs, strict=False)}
+    wanted, got = reference.replayed.values, candidate.replayed.values
+    if not all(own in got and other in wanted and got[own].shape == wanted[other].shape for own, other in ends.items()):
+        return None
+    if _spoiled(ends, wanted, got) and (finding := _ruined_tensor(reference, candidate_graph, alignment, ends)):
+        return finding
+
+    if _is_quantized(reference_graph) and not _is_quantized(candidate_graph):
+        coarse, fine = reference, candidate
+        ports, ends = {other: own for own, other in alignment.ports.items()}, {b: a for a, b in ends.items()}
+    else:
+        coarse, fine, ports = candidate, reference, dict(alignment.ports)
+    if _within_precision(coarse, fine, ports, ends):
+        return None
+    for index, layer in enumerate(coarse.graph.inputs):
+        info, tensor = layer.outputs[0], fine.inputs.get(ports.get(Port(layer.id), Port(-1)))
+        low, high = info.real_range
+        if (
+            tensor
+            and info.step
+            and not low - info.step <= tensor.values.min() <= tensor.values.max() <= high + info.step
+        ):
+            span = f"{tensor.values.min():.4g} to {tensor.values.max():.4g}"
+            return Finding(Cause.INPUT, f"in Input{index}, values of {span} were clipped to {low:.4g} to {high:.4g}")
+    evidence = "each side follows from its own network, but the networks differ by more than their precision explains"
+    return Finding(Cause.UNKNOWN, evidence)
+
+
+def least_healthy_sqnr(*graphs: Graph) -> float:
+    """In dB, well below any run of these networks that only rounding sets apart."""
+    if any(map(_is_quantized, graphs)):
+        return thresholds.LEAST_SQNR_QUANTIZED
+    return thresholds.LEAST_SQNR_FLOAT16 if any(map(_is_half, graphs)) else thresholds.LEAST_SQNR_FLOAT32
+
+
+def _types(graph: Graph) -> set[DataType]:
+    weights = {tensor.dtype for layer in graph for tensor in layer.weights.values()}
+    return weights | {info.dtype for layer in graph for info in layer.outputs if info.dtype}
+
+
+def _is_quantized(graph: Graph) -> bool:
+    return any(dtype.is_quantized for dtype in _types(graph))
+
+
+def _is_half(graph: Graph) -> bool:
+    return any(layer.half for layer in graph) or DataType.FLOAT16 in _types(graph)
+
+
+def _spoiled(ends: Mapping[Port, Port], wanted: Mapping[Port, FloatArray], got: Mapping[Port, FloatArray]) -> bool:
+    return any(
+        rms(got[own] - wanted[other]) > thresholds.OUTPUT_RUINED * rms(wanted[other]) for own, other in ends.items()
+    )
+
+
+def _replay_with(seen: Observation, finish: Finish) -> dict[Port, FloatArray]:
+    return replay(seen.graph, {port: tensor.values for port, tensor in seen.inputs.items()}, finish).values
+
+
+def _saturating(limits: Mapping[Port, TensorInfo]) -> Finish:
+    def finish(layer: Layer, slot: int, inputs: list[FloatArray], exact: FloatArray) -> FloatArray:
+        info = limits.get(Port(layer.id, slot))
+        return as_declared(layer, slot, inputs, np.clip(exact, *info.real_range) if info else exact)
+
+    return finish
+
+
+def _within_precision(
+    coarse: Observation, fine: Observation, ports: Mapping[Port, Port], ends: Mapping[Port, Port]
+) -> bool:
+    """Whether the fine network, saturating where the coarse one does, lands in the coarse one's band."""
+    graph = coarse.graph
+    limited = _replay_with(fine, _saturating({other: graph.info(own) for own, other in ports.items()}))
+    saturated = _saturating({own: fine.graph.info(other) for own, other in ports.items()})
+    own_values = _replay_with(coarse, saturated)
+    half = {layer.id for layer in graph} if _is_half(graph) or _is_half(fine.graph) else set()
+    arithmetic = BeforeQuantization(graph, half) if _is_quantized(graph) else AnyBackend(half)
+    observed = {own: ObservedTensor(limited[other], 6) for own, other in ends.items()}
+    trial = Trial(Segment(graph, graph.layers, tuple(ends)), coarse.inputs, observed, arithmetic)
+    return (
+        max(
+            trial.band.excess(trial.errors([own_values[port] for port in trial.targets]), thresholds.PRECISION_MARGIN),
+            default=0,
+        )
+        <= 1
+    )
+
+
+def _ruined_tensor(
+    reference: Observation, graph: Graph, alignment: Alignment, ends: Mapping[Port, Port]
+) -> Finding | None:
+    """The first tensor whose quantization cannot hold the reference's values, and which alone spoils the output."""
+    wanted = reference.replayed.values
+    for layer in graph:
+        port, info = Port(layer.id), layer.outputs[0] if layer.outputs else TensorInfo(None)
+        # Before an activation, saturation is how the activation is done. A softmax's scale is fixed by the format.
+        skipped = layer.type in ("Softmax", "Input") or {user.type for user in graph.consumers(layer.id)} == {
+            "Activation"
+        }
+        if skipped or not info.step or (other := alignment.ports.get(port)) not in wanted or other is None:
+            continue
+        stored = Tensor.from_real(wanted[other], info).real
+        if rms(stored - wanted[other]) <= thresholds.RUINED * rms(wanted[other]):
+            continue
+        later = reference.graph.downstream(other.layer) - {other.layer}
+        alone = replay([one for one in reference.graph if one.id in later], wanted | {other: stored}).values
+        if _spoiled({end: end for end in ends.values()}, wanted, alone):
+            while (
+                layer.type == "Activation"
+                and graph.info(layer.inputs[0]) == info
+                and graph[layer.inputs[0].layer].inputs
+            ):
+                layer = graph[layer.inputs[0].layer]
+            low, high = info.real_range
+            evidence = (
+                f"its output holds {low:.4g} to {high:.4g} in steps of {info.step:.3g}, which does not suit "
+                f"the reference's values of {wanted[other].min():.4g} to {wanted[other].max():.4g}"
+            )
+            return Finding(Cause.QUANTIZATION, evidence, LayerRef.of(None, layer))
+    return None

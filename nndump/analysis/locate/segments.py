@@ -1,0 +1,121 @@
+"""The tensors that were observed, and the segments into which they cut the network.
+
+Each segment is replayed from observed inputs and compared with observed outputs, so an error made before it drops
+out. With a full layer log a segment is one layer; with a stock driver's files it is the whole network.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import numpy.typing as npt
+
+from nndump.core import DataType, FloatArray, Graph, Layer, NndumpError, Port, StoredTensor, Tensor, TensorInfo
+from nndump.core.ops import moves_only, spec
+
+
+@dataclass(frozen=True, eq=False)
+class ObservedTensor:
+    values: FloatArray
+    digits: int | None = None  # Significant digits that the file kept, if that lost any.
+    missing: npt.NDArray[np.bool_] | None = None
+    half: bool = False  # The run that logged it held it in float16, though the network says float32.
+
+    def prints_as(self, expected: FloatArray, error: FloatArray) -> bool:
+        """Whether an error is no more than the file's own rounding."""
+        if not self.digits:
+            return not error.any()
+        return bool((error <= 0.51 * 10.0 ** (1 - self.digits) * np.nan_to_num(np.abs(expected), posinf=0.0)).all())
+
+
+def read_observed(stored: StoredTensor, info: TensorInfo) -> ObservedTensor:
+    """Read the tensor that stands for a network's `info`. Stored integers take the network's quantization."""
+    tensor = stored.load()
+    shape = info.known_shape or tensor.shape
+    if tensor.data.size != np.prod(shape):
+        raise NndumpError(
+            f"{stored.path or stored.name}: has shape {tensor.info.shape_text}, but the network's is {info.shape_text}."
+        )
+    if info.quantization and not tensor.dtype.is_float and (tensor.dtype is info.dtype or not tensor.info.quantization):
+        tensor = _quantized(tensor, info, stored)
+    # A value that is printed with six digits may look like an integer, and then nothing says that digits were lost.
+    digits = tensor.digits or (6 if tensor.inferred and info.dtype is DataType.FLOAT32 else None)
+    missing = None if tensor.complete else tensor.missing.reshape(shape)
+    half = (tensor.dtype, info.dtype) == (DataType.FLOAT16, DataType.FLOAT32)
+    return ObservedTensor(tensor.real.reshape(shape), digits, missing, half)
+
+
+def _quantized(tensor: Tensor, info: TensorInfo, stored: StoredTensor) -> Tensor:
+    assert info.dtype is not None
+    low, high = info.dtype.limits
+    if tensor.data.size and not low <= tensor.data.min() <= tensor.data.max() <= high:
+        raise NndumpError(
+            f"{stored.path or stored.name}: holds values outside {info.dtype}, the network's type for it."
+        )
+    return Tensor(tensor.data.astype(info.dtype.numpy), replace(info, shape=tensor.shape), missing=tensor.missing)
+
+
+@dataclass(frozen=True)
+class Segment:
+    graph: Graph
+    layers: tuple[Layer, ...]  # In running order.
+    targets: tuple[Port, ...]  # The observed outputs.
+
+    @cached_property
+    def sources(self) -> tuple[Port, ...]:
+        """The observed tensors that it reads."""
+        inside = {layer.id for layer in self.layers}
+        return tuple(dict.fromkeys(port for layer in self.layers for port in layer.inputs if port.layer not in inside))
+
+    @property
+    def discontinuous(self) -> bool:
+        """A hair's difference at a near tie makes a large one."""
+        return any(spec(layer).discontinuous for layer in self.layers)
+
+    @property
+    def sole_layer(self) -> Layer | None:
+        """The layer that must be at fault if the segment is: the only one, or the main one of a fused group."""
+        working = [layer for layer in self.layers if layer.type != "Constant"] or list(self.layers)
+        guids = {layer.guid for layer in working}
+        # To NNAPI, and to a log from a runtime that fuses them, a layer and its activation are one operation.
+        one_operation = len(working) == 1 or (len(working) == 2 and working[1].type == "Activation")
+        if not one_operation and (len(guids) != 1 or None in guids):
+            return None
+        return next((layer for layer in working if not moves_only(layer)), working[0])
+
+
+def stored_info(graph: Graph, port: Port) -> TensorInfo:
+    """The tensor as the device held it."""
+    info = graph.info(port)
+    return replace(info, dtype=DataType.FLOAT16) if graph[port.layer].half and info.dtype is DataType.FLOAT32 else info
+
+
+def cut(graph: Graph, known: Collection[Port], targets: Iterable[Port]) -> list[Segment]:
+    """The segments that lead from `known` tensors to `targets`, in running order. No two share a layer."""
+    wanted: dict[int, list[Port]] = defaultdict(list)
+    for port in dict.fromkeys(targets):
+        wanted[port.layer].append(port)
+    leader = {layer_id: layer_id for layer_id in wanted}
+
+    def group_of(layer_id: int) -> int:
+        while leader[layer_id] != layer_id:
+            leader[layer_id] = leader[leader[layer_id]]
+            layer_id = leader[layer_id]
+        return layer_id
+
+    for layer in reversed(graph.layers):
+        for port in layer.inputs if layer.id in leader else ():
+            if port not in known and graph[port.layer].type != "Input":
+                leader.setdefault(port.layer, port.layer)
+                leader[group_of(port.layer)] = group_of(layer.id)
+
+    groups: dict[int, list[Layer]] = defaultdict(list)
+    for layer in graph:
+        if layer.id in leader and layer.type != "Input":
+            groups[group_of(layer.id)].append(layer)
+    return [
+        Segment(graph, tuple(layers), tuple(port for layer in layers for port in wanted.get(layer.id, ())))
+        for layers in groups.values()
+    ]

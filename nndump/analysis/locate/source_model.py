@@ -1,0 +1,131 @@
+"""Holds a network against the model that it was converted from, and against another runtime's run of that."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from nndump.analysis import thresholds
+from nndump.analysis.evidence import Agreement, Cause, Finding, Measured, Role, TensorKey
+from nndump.analysis.graphdiff.alignment import Alignment, align
+from nndump.analysis.locate.band import Band
+from nndump.analysis.locate.explain import besides
+from nndump.analysis.locate.impact import weigh_changes
+from nndump.analysis.locate.search import Budget
+from nndump.analysis.locate.segments import stored_info
+from nndump.analysis.locate.survey import Survey, against_intended
+from nndump.analysis.locate.trial import Observation
+from nndump.analysis.tensors.metrics import absolute_error, measure
+from nndump.core import (
+    Array,
+    DataType,
+    FloatArray,
+    Graph,
+    Network,
+    NndumpError,
+    Port,
+    Problem,
+    StoredTensor,
+    Tensor,
+    TensorInfo,
+)
+from nndump.replay.arithmetic import Jitter
+from nndump.replay.rounding import last_place
+
+_RULE = "LiteRT's reference kernels"
+
+Runtime = Callable[[Sequence[Array]], dict[Port, Tensor]]
+"""From a model's stored inputs, the tensors that feed its outputs."""
+
+# Another runtime's layers cannot be jittered, so its inputs are, by enough to stir the rounding of every layer.
+_PLACES = {DataType.FLOAT32: thresholds.RUNTIME_STIR_FLOAT32, DataType.FLOAT16: thresholds.RUNTIME_STIR_FLOAT16}
+
+
+@dataclass(frozen=True)
+class Source:
+    """The model that the application gave to NNAPI."""
+
+    path: Path
+    graph: Graph
+    runtime: Runtime | None = None
+
+
+def against_source(network: Network, source: Source, found: Survey, budget: Budget, *, converted: bool) -> Survey:
+    """`converted`: the network's graph came from a file of its own, and so can differ from the source."""
+    graph = network.graph
+    assert graph is not None
+    if not converted and not found.unsupported:
+        return found
+    alignment = align(source.graph, graph, partition=True)
+    if alignment.similarity < thresholds.PART_OF_MODEL:
+        gap = Problem(f"network {network.id} is no part of {source.path}, so they were not compared.")
+        return replace(found, gaps=(*found.gaps, gap))
+    if converted:
+        impact = weigh_changes(source.graph, graph, alignment, [(None, request) for request in network.requests])
+        found = against_intended(found, impact, network.requests, budget)
+        findings = tuple(besides(impact.findings, found.findings))
+        found = replace(found, findings=findings, gaps=(*found.gaps, *impact.remarks))
+    if not found.unsupported or not source.runtime:
+        return found
+    outputs = dict(found.outputs)
+    try:
+        for request in network.requests:
+            for key, measured in _by_runtime(Observation(graph, request), source, alignment):
+                if not outputs[key].metrics:
+                    outputs[key] = replace(measured, candidate=outputs[key].candidate)
+    except NndumpError as error:
+        return replace(found, gaps=(*found.gaps, Problem(str(error))))
+    wrong = tuple(dict.fromkeys(key.request for key, measured in outputs.items() if measured.agreement.exceeds))
+    if wrong and not found.findings:
+        found = replace(
+            found, findings=(Finding(Cause.UNKNOWN, f"the output is not what {_RULE} compute", requests=wrong),)
+        )
+    blocking = not all(measured.metrics for measured in outputs.values())
+    return replace(
+        found, outputs=outputs, unsupported=tuple(replace(gap, blocking=blocking) for gap in found.unsupported)
+    )
+
+
+def _by_runtime(seen: Observation, source: Source, alignment: Alignment) -> Iterator[tuple[TensorKey, Measured]]:
+    """One request's outputs against the runtime's. The network must be the whole model."""
+    given = {alignment.ports.get(port): (one.values, seen.graph.info(port)) for port, one in seen.inputs.items()}
+    if not all(Port(layer.id) in given for layer in source.graph.inputs):
+        return
+    half = any(layer.half for layer in seen.graph)
+
+    @cache
+    def run(seed: int | None) -> dict[Port, Tensor]:
+        assert source.runtime is not None
+        stored, jitter = [], None if seed is None else Jitter(seed)
+        for layer in source.graph.inputs:
+            values, info = given[Port(layer.id)]
+            values = _stirred(values, info, jitter, half) if jitter else values
+            stored.append(Tensor.from_real(values.reshape(layer.outputs[0].known_shape or -1), layer.outputs[0]).data)
+        return source.runtime(stored)
+
+    def measured(index: int, port: Port) -> Measured:
+        tensor, info = seen.outputs[index], stored_info(seen.graph, seen.graph.outputs[index].inputs[0])
+        expected = run(None)[port].real.reshape(tensor.values.shape)
+        floor = last_place(info, expected, tensor.digits) * (1.0 if info.step else thresholds.RUNTIME_FLOAT_PLACES)
+        band = Band([floor], lambda seed: [absolute_error(expected, run(seed)[port].real.reshape(expected.shape))])
+        error = absolute_error(expected, tensor.values)
+        agreement = Agreement(exceeds=band.excess([error])[0] > 1, unequal=not tensor.prints_as(expected, error))
+        metrics = measure(expected, tensor.values, band.peak_edge(0), info.step)
+        reference = StoredTensor(f"Output{index}", info, lambda: Tensor(expected))
+        return Measured(agreement, metrics, rule=_RULE, reference=reference)
+
+    for index, tensor in seen.outputs.items():
+        port = alignment.ports.get(seen.graph.outputs[index].inputs[0])
+        if tensor.missing is None and port is not None and port in run(None):
+            yield TensorKey(seen.request.number, Role.OUTPUT, index), measured(index, port)
+
+
+def _stirred(values: FloatArray, info: TensorInfo, jitter: Jitter, half: bool) -> FloatArray:
+    dtype = DataType.FLOAT16 if half and info.dtype is DataType.FLOAT32 else info.dtype
+    if info.step:
+        return values + thresholds.RUNTIME_STIR_STEPS * info.step * jitter.noise(values.shape)
+    if dtype is None or dtype not in _PLACES:
+        return values
+    return np.multiply(values, 1 + _PLACES[dtype] * dtype.epsilon * jitter.noise(values.shape))

@@ -1,0 +1,332 @@
+"""Holds every request of a network against a replay of its graph, and explains what does not follow."""
+
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from nndump.analysis.evidence import (
+    NOT_COMPARED,
+    REPLAY,
+    Agreement,
+    Cause,
+    Finding,
+    LayerRef,
+    Measured,
+    MeasuredLayer,
+    Role,
+    TensorKey,
+    culprit,
+    is_explained,
+    remark,
+)
+from nndump.analysis.locate import non_finite
+from nndump.analysis.locate.explain import explain_failure, find_hidden_fault, heirs, outputs_among
+from nndump.analysis.locate.impact import Impact
+from nndump.analysis.locate.mixups import find_mixup
+from nndump.analysis.locate.search import Budget
+from nndump.analysis.locate.segments import Segment, stored_info
+from nndump.analysis.locate.trial import Observation, Trial
+from nndump.analysis.tensors.metrics import absolute_error, measure
+from nndump.core import DataType, FloatArray, Graph, Network, Port, Problem, Request, StoredTensor, Tensor
+from nndump.replay.arithmetic import AnyBackend, Arithmetic, BeforeQuantization
+from nndump.replay.rounding import last_place, rms
+
+Baseline = Callable[[Request], Mapping[Port, FloatArray]]
+"""What each tensor of a request should hold, for the accumulated error."""
+
+_STUDIED = 4  # Requests on which a cause is fitted.
+
+
+@dataclass(frozen=True)
+class Survey:
+    arithmetic: Arithmetic
+    outputs: Mapping[TensorKey, Measured]
+    layers: tuple[MeasuredLayer, ...]
+    findings: tuple[Finding, ...]
+    gaps: tuple[Problem, ...]
+    unsupported: tuple[Problem, ...]  # One for each layer that replay cannot run.
+    nan_warning: Problem | None  # Where the outputs' NaN or infinity begins, if no finding here says so.
+
+
+def survey(
+    network: Network,
+    requests: Sequence[Request],
+    budget: Budget,
+    *,
+    in_float: bool = False,
+    baseline: Baseline | None = None,
+) -> Survey:
+    """In the first arithmetic that leaves least unexplained. `in_float`: the dumps are of the unquantized model."""
+    assert network.graph is not None
+    best: Survey | None = None
+    for arithmetic in _arithmetics(network, in_float):
+        found = _Surveyor(network.graph, arithmetic, baseline).measure(requests, budget).explain(budget)
+        if best is None or _unexplained(found) < _unexplained(best):
+            best = found
+        if not _unexplained(best):
+            break
+    assert best is not None
+    if best.arithmetic.half:
+        note = (
+            "the float32 network errs as float16 does; no DOT shows its precision, so relaxed float16 was allowed for."
+        )
+        return replace(best, gaps=(*best.gaps, remark(note)))
+    return best
+
+
+def _arithmetics(network: Network, in_float: bool) -> Iterator[Arithmetic]:
+    """The ways in which the network may have been computed, the strictest first."""
+    graph = network.graph
+    assert graph is not None
+    make = partial(BeforeQuantization, graph) if in_float else AnyBackend
+    yield make(())
+    in_float32 = any(info.dtype is DataType.FLOAT32 for layer in graph if layer.weights for info in layer.outputs)
+    opaque = not network.optimized or any(layer.type == "PreCompiled" for layer in network.optimized)
+    if in_float32 and opaque:
+        yield make({layer.id for layer in graph})
+
+
+def _unexplained(found: Survey) -> int:
+    return sum(not is_explained(finding) for finding in found.findings)
+
+
+def against_intended(
+    found: Survey, impact: Impact, requests: Sequence[Request], budget: Budget, baseline: Baseline | None = None
+) -> Survey:
+    """The same findings, with tensors measured against the network that was meant and not the one that was built."""
+    found = replace(found, nan_warning=None) if impact.explains_nan else found
+    if not impact.mended:
+        return found
+    intended = _Surveyor(impact.mended, AnyBackend(), baseline).measure(requests, budget)
+    if len(intended.outputs) != len(found.outputs) or intended.problems:
+        return found
+    changed = {layer.id for finding in impact.findings if (layer := culprit(finding))}
+    rows = {port: row for port, row in intended.layers.items() if port.layer in changed}
+    layers = tuple(
+        replace(rows.get(Port(row.layer.candidate.id, row.slot), row), layer=row.layer)
+        for row in found.layers
+        if row.layer.candidate
+    )
+    return replace(found, outputs=intended.outputs, layers=layers)
+
+
+class _Place(NamedTuple):
+    """A segment, the same from request to request."""
+
+    logged: bool
+    layers: tuple[int, ...]
+    targets: tuple[Port, ...]
+
+
+class _Doubt(NamedTuple):
+    """A request in which a segment is not exact. It holds no values, since there may be thousands."""
+
+    failed: bool
+    error: float
+    request: Request
+    segment: Segment
+    follows_log: bool  # The outputs are what the logged layer values lead to.
+
+
+@dataclass
+class _Surveyor:
+    """Measures the requests one at a time, and then explains the few that show each error best."""
+
+    graph: Graph
+    arithmetic: Arithmetic
+    baseline: Baseline | None
+    outputs: dict[TensorKey, Measured] = field(default_factory=dict)
+    layers: dict[Port, MeasuredLayer] = field(default_factory=dict)
+    doubts: dict[_Place, list[_Doubt]] = field(default_factory=lambda: defaultdict(list))
+    mixups: dict[Cause, Finding] = field(default_factory=dict)
+    earlier: list[Trial] = field(default_factory=list)  # The last request, and the last that was right.
+    problems: list[Problem] = field(default_factory=list)
+    remarks: list[Problem] = field(default_factory=list)
+    nan_trace: str = ""
+    spoiled: dict[int | None, set[int]] = field(default_factory=lambda: defaultdict(set))  # Layers, by request.
+    unsupported: dict[int, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.observe = lru_cache(maxsize=_STUDIED)(lambda request: Observation(self.graph, request, self.arithmetic))
+
+    def measure(self, requests: Sequence[Request], budget: Budget) -> "_Surveyor":
+        for done, request in enumerate(requests):
+            budget.progress("Replaying requests", done, len(requests))
+            seen = self.observe(request)
+            unchecked = self._measure_layers(seen)
+            self._measure_outputs(seen, unchecked)
+            self.problems += seen.problems
+            if seen.has_lost_inputs:
+                self.remarks.append(
+                    remark("an input holds NaN or infinity, so what it reaches is checked only for equality.")
+                )
+            finite = all(np.isfinite(tensor.values).all() for tensor in seen.outputs.values())
+            if not finite and not self.nan_trace and (origin := non_finite.trace(self.graph, seen.values)):
+                self.nan_trace = origin.evidence
+        return self
+
+    def _measure_layers(self, seen: Observation) -> set[int]:
+        """Returns the layers at or after one whose logged value could not be judged."""
+        unchecked: set[int] = set()
+        for segment in seen.layer_segments():
+            trial = seen.layer_trial(segment)
+            self._note(trial, seen.request, logged=True)
+            # An overflow inside the network is a finding of its own; one in the inputs leaves nothing to blame.
+            unjudged = seen.has_lost_inputs and any(
+                one.partial and not one.exceeds for one in trial.agreements.values()
+            )
+            if len(trial.targets) < len(segment.targets) or unjudged:
+                unchecked |= self.graph.downstream(*(port.layer for port in segment.targets))
+            for port in segment.targets:
+                row = self._layer(trial, port, seen.request)
+                self.layers[port] = max(self.layers.get(port, row), row, key=_badness)
+        return unchecked
+
+    def _layer(self, trial: Trial, port: Port, request: Request) -> MeasuredLayer:
+        baseline = self.baseline or (lambda request: self.observe(request).replayed.values)
+        info, actual = trial.info(port), trial.observed[port].values
+        row = MeasuredLayer(
+            LayerRef.of(None, self.graph[port.layer]), port.slot, request.number, NOT_COMPARED, step=info.step
+        )
+        if port in trial.targets:
+            index, agreement = trial.targets.index(port), trial.agreements[port]
+            band = max(rms(np.atleast_1d(trial.band.floors[index])), trial.band.rms_edge(index, actual.size))
+            row = replace(row, agreement=agreement, local_error=_size(trial.own_errors[index]), band=band)
+        if port not in baseline(request) or baseline(request)[port].size != actual.size:
+            return replace(row, signal=rms(trial.baseline.values.get(port, actual)))
+
+        def values() -> tuple[FloatArray, FloatArray]:
+            logged = self.observe(request).logged[port].values
+            # The candidate cannot hold what lies outside its range, and a ReLU that follows would cut it anyway.
+            return np.clip(baseline(request)[port], *info.real_range).reshape(logged.shape), logged
+
+        expected = values()[0]
+        return replace(
+            row, accumulated_error=_size(absolute_error(expected, actual)), signal=rms(expected), values=values
+        )
+
+    def _measure_outputs(self, seen: Observation, unchecked: Container[int]) -> None:
+        request = seen.request
+        if whole := seen.output_trial:
+            if whole.wrong and (mixup := find_mixup(seen, whole, self.earlier)):
+                first = self.mixups.get(mixup.cause, mixup)
+                self.mixups[mixup.cause] = replace(first, requests=(*first.requests, request.number))
+            else:
+                self._note(whole, request, logged=False, follows_log=seen.follows_log(whole))
+            self.earlier = [whole, *self.earlier[-1:]] if whole.wrong else [whole]
+        for index in range(len(self.graph.outputs)):
+            measured = replace(self._output(seen, index, unchecked), rule=REPLAY, candidate=request.outputs.get(index))
+            self.outputs[TensorKey(request.number, Role.OUTPUT, index)] = measured
+
+    def _output(self, seen: Observation, index: int, unchecked: Container[int]) -> Measured:
+        request, port = seen.request, self.graph.outputs[index].inputs[0]
+        if index not in seen.outputs:
+            return Measured(NOT_COMPARED, note="unreadable" if index in request.outputs else "no dump")
+        tensor, expected = seen.outputs[index], seen.replay_of(port).values.get(port)
+        if (
+            expected is None
+            or expected.shape != tensor.values.shape
+            or (port.layer in unchecked and seen.is_logged(index))
+        ):
+            lacking = len(seen.inputs) < len(self.graph.inputs)
+            return Measured(NOT_COMPARED, note="an input is missing" if lacking else "a layer cannot be replayed")
+        if (trial := seen.output_trial) and port in trial.observed:
+            # Two outputs of one tensor have one trial, which saw only the first.
+            own = trial if trial.observed[port] is tensor else trial.observing({port: tensor})
+            agreement = own.agreements[port]
+        else:
+            agreement = Agreement(unequal=not tensor.prints_as(expected, absolute_error(expected, tensor.values)))
+        info = self.graph.info(port)
+        allowed = last_place(stored_info(self.graph, port), expected, tensor.digits)
+        metrics = measure(expected, tensor.values, allowed, info.step, missing=tensor.missing)
+
+        def replayed() -> Tensor:
+            return Tensor.from_real(self.observe(request).replay_of(port).values[port], info)
+
+        return Measured(agreement, metrics, reference=StoredTensor(f"Output{index}", info, replayed))
+
+    def _note(self, trial: Trial, request: Request, *, logged: bool, follows_log: bool = False) -> None:
+        self.unsupported |= trial.baseline.unsupported
+        if trial.wrong or Agreement(unequal=True) in trial.agreements.values():
+            place = _Place(logged, tuple(layer.id for layer in trial.segment.layers), trial.targets)
+            pairs = zip(trial.own_errors, trial.expected, strict=True)
+            error = max(rms(error) / (rms(values) or 1.0) for error, values in pairs)
+            self.doubts[place].append(_Doubt(bool(trial.wrong), error, request, trial.segment, follows_log))
+
+    def explain(self, budget: Budget) -> Survey:
+        findings = list(self.mixups.values())
+        # Layer values first: what they explain needs no second explanation from the outputs.
+        for place in sorted(self.doubts, key=lambda place: not place.logged):
+            findings += self._explain(place, budget)
+        order = {layer.id: index for index, layer in enumerate(self.graph)}
+        unexplained_nan = self.nan_trace and not any(finding.cause is Cause.NON_FINITE for finding in findings)
+        return Survey(
+            self.arithmetic,
+            self.outputs,
+            tuple(self.layers[port] for port in sorted(self.layers, key=lambda port: (order[port.layer], port.slot))),
+            _merged(findings),
+            tuple(dict.fromkeys(self.problems + self.remarks)),
+            tuple(Problem(f"{self.graph[i].label} cannot be replayed: {why}.") for i, why in self.unsupported.items()),
+            remark(f"the output is not finite: {self.nan_trace}.") if unexplained_nan else None,
+        )
+
+    def _explain(self, place: _Place, budget: Budget) -> list[Finding]:
+        failed = [doubt for doubt in self.doubts[place] if doubt.failed]
+        doubts = failed or self.doubts[place]
+        doubts = [d for d in doubts if not d.follows_log or self.spoiled[d.request.number].isdisjoint(place.layers)]
+        if not doubts:
+            return []
+        # A fault is there in every request, so those that stay inside the band are evidence too.
+        inside = [doubt for doubt in self.doubts[place] if failed and not doubt.failed]
+        trials = self._trials(place, doubts + inside)
+        if failed:
+            found, remarks = explain_failure(trials, budget)
+            self.remarks += remarks
+        else:
+            found = find_hidden_fault(trials, budget)
+        numbers = tuple(doubt.request.number for doubt in doubts)
+        reached: set[int] = set()
+        if found and (place.logged or not failed):
+            reached = self.graph.downstream(*(port.layer for port in place.targets))
+            for number in numbers:
+                self.spoiled[number] |= reached
+            for port in place.targets if place.logged else ():
+                self.layers[port] = replace(self.layers[port], blamed=True)
+        outputs = outputs_among(self.graph, reached)
+        return [self._completed(replace(finding, requests=numbers, outputs=outputs)) for finding in found]
+
+    def _trials(self, place: _Place, doubts: Sequence[_Doubt]) -> list[Trial]:
+        """The trials again, for the few requests that show the error best. A warm-up's zeros show little."""
+        telling = sorted(doubts, key=lambda doubt: (not doubt.failed, doubt.request.warmup, -doubt.error))[:_STUDIED]
+        seen = [(self.observe(doubt.request), doubt.segment) for doubt in telling]
+        trials = [one.layer_trial(segment) if place.logged else one.output_trial for one, segment in seen]
+        return [trial for trial in trials if trial]
+
+    def _completed(self, finding: Finding) -> Finding:
+        if finding.cause is Cause.NON_FINITE and finding.layer and self.nan_trace:
+            finding = replace(finding, evidence=f"{finding.evidence}; {self.nan_trace}")
+        layer = culprit(finding)
+        return replace(finding, inherited=heirs(self.graph, layer) if layer else 0)
+
+
+def _merged(findings: Sequence[Finding]) -> tuple[Finding, ...]:
+    """One finding for each layer, though requests with other logged tensors cut it into other segments."""
+    merged: dict[object, Finding] = {}
+    for finding in findings:
+        key = culprit(finding) or (finding.cause, finding.fault, finding.outputs)
+        first = merged.setdefault(key, finding)
+        requests = tuple(dict.fromkeys(first.requests + finding.requests))
+        merged[key] = replace(first, requests=requests, outputs=first.outputs | finding.outputs)
+    return tuple(merged.values())
+
+
+def _badness(row: MeasuredLayer) -> tuple[Agreement, float, float]:
+    return row.agreement, row.local_error or 0.0, row.accumulated_error or 0.0
+
+
+def _size(error: FloatArray) -> float:
+    return rms(error) if np.isfinite(error).all() else np.inf

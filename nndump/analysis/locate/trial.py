@@ -1,0 +1,304 @@
+"""A trial is one segment in one request: what the device produced, and what it should have."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from nndump.analysis import thresholds
+from nndump.analysis.evidence import Agreement
+from nndump.analysis.faults.fault import Fault, kernel_with
+from nndump.analysis.locate.band import Band
+from nndump.analysis.locate.non_finite import lost
+from nndump.analysis.locate.segments import ObservedTensor, Segment, cut, read_observed, stored_info
+from nndump.analysis.tensors.metrics import Mask, absolute_error
+from nndump.core import (
+    DataType,
+    FloatArray,
+    Graph,
+    Layer,
+    NndumpError,
+    Port,
+    Problem,
+    Request,
+    StoredTensor,
+    TensorInfo,
+)
+from nndump.core.wording import bracketed
+from nndump.replay.arithmetic import AnyBackend, Arithmetic
+from nndump.replay.executor import Replay, replay
+from nndump.replay.rounding import last_place
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    segment: Segment
+    given: Mapping[Port, ObservedTensor]
+    observed: Mapping[Port, ObservedTensor]
+    arithmetic: Arithmetic
+
+    def observing(self, observed: Mapping[Port, ObservedTensor]) -> "Trial":
+        """The same inputs, with other values for the outputs."""
+        return replace(self, observed=observed)
+
+    @cached_property
+    def _replayed(self) -> tuple[Sequence[Layer], Replay]:
+        given = {port: tensor.values for port, tensor in self.given.items()}
+        layers = self.segment.layers
+        result = replay(layers, given, self.arithmetic.expected())
+        if any(layer.half for layer in layers) and not _all_finite(result.values.values()) and not self._poisoned:
+            # The model asked for float32, so overflow in float16 is a fault to find and not the thing to expect.
+            layers = tuple(replace(layer, half=False) for layer in layers)
+            result = replay(layers, given, self.arithmetic.expected())
+        for port, tensor in self.observed.items():
+            if port in result.values and (shape := result.values[port].shape) != tensor.values.shape:
+                del result.values[port]
+                result.unsupported[port.layer] = f"it gives shape {bracketed(shape)}, and the device another"
+        return layers, result
+
+    @property
+    def layers(self) -> Sequence[Layer]:
+        return self._replayed[0]
+
+    @property
+    def baseline(self) -> Replay:
+        return self._replayed[1]
+
+    @cached_property
+    def targets(self) -> tuple[Port, ...]:
+        """The observed outputs that replay reaches."""
+        return tuple(port for port in self.segment.targets if port in self.baseline.values and port in self.observed)
+
+    @property
+    def expected(self) -> list[FloatArray]:
+        return [self.baseline.values[port] for port in self.targets]
+
+    @property
+    def actual(self) -> list[FloatArray]:
+        return [self.observed[port].values for port in self.targets]
+
+    @cached_property
+    def _poisoned(self) -> bool:
+        return any(lost(tensor.values).any() for tensor in self.given.values())
+
+    @cached_property
+    def _undefined(self) -> dict[Port, Mask]:
+        """Where an overflow in the inputs reaches the targets. Backends differ on what becomes of it."""
+        given = {port: np.where(lost(source.values), np.nan, source.values) for port, source in self.given.items()}
+        spread = replay(self.layers, given).values
+        return {port: lost(spread[port]) | lost(self.observed[port].values) for port in self.targets}
+
+    def _differs_unjudged(self, port: Port) -> bool:
+        if not self._poisoned:
+            return False
+        return bool(absolute_error(self.baseline.values[port], self.observed[port].values)[self._undefined[port]].any())
+
+    def errors(self, expected: Sequence[FloatArray]) -> list[FloatArray]:
+        """How far the device is from these values of the targets."""
+        errors = []
+        for port, values, actual in zip(self.targets, expected, self.actual, strict=True):
+            error = self._distance(port, values, actual)
+            if (missing := self.observed[port].missing) is not None:
+                error = np.where(missing, 0.0, error)
+            if self._poisoned:
+                error = np.where(self._undefined[port], 0.0, error)
+            errors.append(error)
+        return errors
+
+    def _distance(self, port: Port, expected: FloatArray, actual: FloatArray) -> FloatArray:
+        error = absolute_error(expected, actual)
+        # One wrong index is as wrong as another.
+        return np.sign(error) if self.segment.graph[port.layer].type == "ArgMinMax" else error
+
+    @cached_property
+    def own_errors(self) -> list[FloatArray]:
+        return self.errors(self.expected)
+
+    @cached_property
+    def band(self) -> Band:
+        return self.band_around(self.expected)
+
+    def band_around(self, expected: Sequence[FloatArray], faults: Sequence[Fault] = ()) -> Band:
+        """The band of a backend that makes these faults, and whose values without jitter are `expected`."""
+        half = self._half | {fault.layer.id for fault in faults if fault.half}
+        wrong = {fault.layer.id: fault.layer for fault in faults}
+        layers = [wrong.get(layer.id, layer) for layer in self.layers]
+
+        def sample(seed: int) -> list[FloatArray]:
+            jitter = self.arithmetic.sample(seed, thresholds.TIE_STRENGTH if self.segment.discontinuous else 1.0, half)
+            if jitter is None:
+                return [np.zeros(1)] * len(expected)
+            given = {port: jitter.as_printed(source.values, source.digits) for port, source in self.given.items()}
+            values = jitter.replay(layers, given, kernel_with(faults)).values
+            pairs = zip(self.targets, expected, strict=True)
+            return [self._distance(port, centre, values[port]) for port, centre in pairs]
+
+        pairs = zip(self.targets, expected, strict=True)
+        return Band([last_place(self.info(port), centre, self.observed[port].digits) for port, centre in pairs], sample)
+
+    @cached_property
+    def _half(self) -> set[int]:
+        """The layers that ran in float16, or may have."""
+        graph = self.segment.graph
+        logged_so = any(tensor.half and not graph[port.layer].half for port, tensor in self.observed.items())
+        return {
+            layer.id for layer in self.segment.layers if logged_so or layer.half or layer.id in self.arithmetic.half
+        }
+
+    def info(self, port: Port) -> TensorInfo:
+        info = stored_info(self.segment.graph, port)
+        return (
+            replace(info, dtype=DataType.FLOAT16)
+            if port.layer in self._half and info.dtype is DataType.FLOAT32
+            else info
+        )
+
+    @cached_property
+    def agreements(self) -> dict[Port, Agreement]:
+        agreements = {}
+        excess = self.band.excess(self.own_errors)
+        for port, ratio, expected, error in zip(self.targets, excess, self.expected, self.own_errors, strict=True):
+            tensor = self.observed[port]
+            partial = tensor.missing is not None or self._differs_unjudged(port)
+            agreements[port] = Agreement(ratio > 1, partial, not tensor.prints_as(expected, error))
+        return agreements
+
+    @property
+    def wrong(self) -> list[Port]:
+        """The targets that are outside the band."""
+        return [port for port, agreement in self.agreements.items() if agreement.exceeds]
+
+    def predict(self, faults: Sequence[Fault]) -> list[FloatArray] | None:
+        """The targets if the backend made these faults; None if they change nothing here, or cannot be run."""
+        kernel, before = kernel_with(faults), self.baseline.values
+        values, wrong = dict(before), {fault.layer.id: fault.layer for fault in faults}
+        finish = self.arithmetic.expected()
+        changed: set[Port] = set()
+        for layer in self.layers:
+            if layer.id not in wrong and changed.isdisjoint(layer.inputs):
+                continue
+            if Port(layer.id) not in before:
+                continue
+            step = replay([wrong.get(layer.id, layer)], {port: values[port] for port in layer.inputs}, finish, kernel)
+            if step.unsupported:
+                return None
+            for port in (Port(layer.id, slot) for slot in range(len(layer.outputs))):
+                if not np.array_equal(step.values[port], before[port]):
+                    values[port] = step.values[port]
+                    changed.add(port)
+        return None if changed.isdisjoint(self.targets) else [values[port] for port in self.targets]
+
+
+def _all_finite(arrays: Collection[FloatArray]) -> bool:
+    return all(np.isfinite(values).all() for values in arrays)
+
+
+@dataclass(eq=False)
+class Observation:
+    """A request as a run of `graph`. What cannot be read is left out, and `problems` says why."""
+
+    graph: Graph
+    request: Request
+    arithmetic: Arithmetic = field(default_factory=AnyBackend)
+    problems: list[Problem] = field(default_factory=list)
+
+    def _read(self, stored: StoredTensor | None, port: Port, *, whole: bool = False) -> ObservedTensor | None:
+        if stored is None:
+            return None
+        try:
+            tensor = read_observed(stored, self.graph.info(port))
+        except NndumpError as error:
+            self.problems.append(Problem(str(error), stored.path if stored.whole_file else None))
+            return None
+        if tensor.missing is None:
+            return tensor
+        effect = "nothing was replayed from it" if whole else "they were not checked"
+        share = f"{np.count_nonzero(tensor.missing):,} of {tensor.missing.size:,}"
+        self.problems.append(Problem(f"{stored.path or stored.name}: lacks {share} values; {effect}.", stored.path))
+        return None if whole else tensor
+
+    @cached_property
+    def inputs(self) -> dict[Port, ObservedTensor]:
+        stored = {
+            Port(layer.id): self.request.inputs.get(index) or self.request.layers.get(Port(layer.id))
+            for index, layer in enumerate(self.graph.inputs)
+        }
+        return {port: tensor for port, one in stored.items() if (tensor := self._read(one, port, whole=True))}
+
+    @cached_property
+    def has_lost_inputs(self) -> bool:
+        return any(lost(tensor.values).any() for tensor in self.inputs.values())
+
+    @cached_property
+    def outputs(self) -> dict[int, ObservedTensor]:
+        ports = enumerate(layer.inputs[0] for layer in self.graph.outputs)
+        return {index: tensor for index, port in ports if (tensor := self._read(self.request.outputs.get(index), port))}
+
+    @cached_property
+    def logged(self) -> dict[Port, ObservedTensor]:
+        computed = {layer.id for layer in self.graph if layer.type != "Input"}
+        stored = {port: one for port, one in self.request.layers.items() if port.layer in computed}
+        return {port: tensor for port, one in stored.items() if (tensor := self._read(one, port, whole=True))}
+
+    @cached_property
+    def known(self) -> dict[Port, ObservedTensor]:
+        return self.inputs | self.logged
+
+    @cached_property
+    def replayed(self) -> Replay:
+        """The whole network, from the request's inputs alone."""
+        return replay(
+            self.graph, {port: tensor.values for port, tensor in self.inputs.items()}, self.arithmetic.expected()
+        )
+
+    @property
+    def values(self) -> Mapping[Port, FloatArray]:
+        """The best that is known of each tensor: as logged, or else as replayed."""
+        return self.replayed.values | {port: tensor.values for port, tensor in self.logged.items()}
+
+    def replay_of(self, port: Port) -> Replay:
+        """The replay that an output is judged against."""
+        trial = self.output_trial
+        return trial.baseline if trial and port in trial.observed else self.replayed
+
+    def is_logged(self, index: int) -> bool:
+        """Whether the layer log has this very output. A log from another process may not."""
+        port = self.graph.outputs[index].inputs[0]
+        if port not in self.logged or index not in self.outputs:
+            return False
+        logged, dumped = self.logged[port], self.outputs[index]
+        # A log keeps six digits even of integers, and the same integers must be equal.
+        allowed = last_place(stored_info(self.graph, port), logged.values, 6) if logged.digits or dumped.digits else 0
+        agree = absolute_error(logged.values, dumped.values) <= np.maximum(allowed, 1e-9 * np.abs(dumped.values))
+        return bool(np.all(agree | np.isnan(logged.values) & np.isnan(dumped.values)))
+
+    def follows_log(self, trial: Trial) -> bool:
+        """Whether the outputs are within the band of what the logged values lead to, right or wrong as those are."""
+        if not self.logged:
+            return False
+        known = {port: tensor.values for port, tensor in self.known.items()}
+        rest = [layer for layer in trial.layers if Port(layer.id) not in known]
+        values = replay(rest, known, self.arithmetic.expected()).values
+        return max(trial.band.excess(trial.errors([values[port] for port in trial.targets])), default=0) <= 1
+
+    def layer_trial(self, segment: Segment) -> Trial:
+        given = {port: self.known[port] for port in segment.sources if port in self.known}
+        observed = {port: self.known[port] for port in segment.targets}
+        return Trial(segment, given, observed, self.arithmetic)
+
+    def layer_segments(self) -> list[Segment]:
+        return cut(self.graph, self.known, self.logged)
+
+    @cached_property
+    def output_trial(self) -> Trial | None:
+        """From the inputs to the outputs that no layer log accounts for."""
+        observed: dict[Port, ObservedTensor] = {}
+        for index, tensor in self.outputs.items():
+            if not self.is_logged(index):
+                observed.setdefault(self.graph.outputs[index].inputs[0], tensor)
+        if not observed:
+            return None
+        needed = {layer.id for segment in cut(self.graph, self.inputs, observed) for layer in segment.layers}
+        segment = Segment(self.graph, tuple(layer for layer in self.graph if layer.id in needed), tuple(observed))
+        return Trial(segment, self.inputs, observed, self.arithmetic)

@@ -1,6 +1,0 @@
-"""The network diff: which layers of two graphs correspond, and what changed between them."""
-
-from nndump.analysis.networks.alignment import Alignment, align
-from nndump.analysis.networks.changes import find_changes, undo
-
-__all__ = ["Alignment", "align", "find_changes", "undo"]

@@ -1,0 +1,122 @@
+"""Each number that can change a verdict or a blame, with where it comes from.
+
+"Derived" follows from arithmetic. "Measured" names the measurement. "Chosen" has only its purpose and the diagnosis
+benchmark behind it, so run that after changing one. NNAPI's own tolerances are in `nnapi/accuracy.py`.
+"""
+
+from typing import NamedTuple
+
+# The noise band.
+
+BAND_MARGIN = 2.0
+"""The band's edge, as a multiple of the worst sample. Chosen: real kernels err in patterns that the jitter lacks."""
+
+BAND_ROUNDS = ((3, 12.0), (8, 3.0), (16, 1.6), (32, 1.25), (64, 1.0))
+"""(samples, the excess beyond which more would not help). Chosen, so that only a doubtful case pays for many."""
+
+TIE_STRENGTH = 3.0
+"""How much wider the jitter is where a near tie may break either way. Chosen: a few samples must find the ties."""
+
+RUNTIME_STIR_STEPS, RUNTIME_STIR_FLOAT32, RUNTIME_STIR_FLOAT16, RUNTIME_FLOAT_PLACES = 0.5, 256.0, 8.0, 16.0
+"""Another runtime's layers cannot be jittered, so its inputs are: by steps, or last places. The fourth is the floor of
+its band in last places. Chosen, to stir the rounding of every layer."""
+
+# The search. Evidence is a log-likelihood ratio, in nats.
+
+SURE, SURE_INSIDE_BAND = 1.0, 6.0
+"""What a blame needs beyond the log of the number of faults tried, which chance alone reaches. Chosen: odds of 3 to 1
+where the output is known to be wrong, and 400 to 1 where the blame would also turn a pass into a failure."""
+
+RIVAL = 2.5
+"""Two explanations closer than this, 12 to 1, cannot be told apart. Chosen."""
+
+MOST_INDEPENDENT = 20.0
+"""Errors of neighbouring elements are correlated, so more elements than this are no more evidence. Chosen."""
+
+FITTED_VALUES = 10
+"""How many more chances a fitted number has to match. Tuned, after a fitted zero point imitated an unknown fault."""
+
+FIT_MARGIN = 1.25
+"""The band's edge for a fit. Among hundreds of guesses some land near the band by chance. Chosen."""
+
+FLOOR_SHARE, EXACT_GRAIN = 0.1, 0.5
+"""The share of one step that counts as noise where the band is empty, and the squared steps added to every error, so
+that an exact match is not infinitely better than one that is a step off in one element. Chosen."""
+
+HIDDEN_IF_CHEAP, HIDDEN_IF_COSTLY, CHEAP_SEARCH = 0.4, 1.2, 6e9
+"""An error inside the band is searched from this multiple of a typical sample's. A search is cheap below this many
+multiply-adds times layers. Chosen, to keep a healthy check of a large network fast."""
+
+# Causes in the values.
+
+FOLLOWS = 0.3
+"""A fit may leave this share of the candidate's spread: a loose tolerance accepts anything near the mean. Chosen."""
+
+REPAIRED = 3
+"""An element is repaired if it was off by this many times the error that is left. Chosen: three deviations."""
+
+WORTH_FITTING = 0.7
+"""A line or an arrangement is tested if it leaves less than this share of the error. Chosen."""
+
+LEAST_UNTOUCHED, LEAST_DISTINCT = 3, 4
+"""Distinct values that a clamp must leave alone, and that a stale output must hold. With fewer, chance does. Chosen."""
+
+# Two sides with no model to replay.
+
+JUMP_IN_GRAPH, JUMP_IN_LOG = 10.0, 30.0
+"""A layer is blamed if its error is this many times that of its inputs; or, with no edges, of any earlier layer, which
+may lie on another branch. Chosen: with no weights, nothing says how much a layer may amplify."""
+
+JUMP_FLOAT_NOISE, JUMP_STEPS = 0.02, 1.5
+"""Errors that are never blamed. Derived: ten places of a float16 sum, twice; half a step a side, and a tie."""
+
+# Two networks of different precision.
+
+PRECISION_MARGIN = 5.0
+"""The band's edge between them. Chosen: both sides round, weights too, and it is to catch only the gross."""
+
+RUINED, OUTPUT_RUINED = 0.25, 0.1
+"""A type is at fault if storing the right values loses this share of them, and of the output. Chosen: 12 and 20 dB."""
+
+LEAST_SQNR_QUANTIZED, LEAST_SQNR_FLOAT16, LEAST_SQNR_FLOAT32 = 10.0, 20.0, 60.0
+"""In dB, surely more than rounding. Measured: healthy int8 outputs fall to 19 dB against float. The others are chosen,
+40 dB or more below their types' precision."""
+
+BIAS_SCALE_SLACK = 0.0101
+"""Derived: the driver replaces a bias scale that is within 1% of input scale times weight scale."""
+
+WEIGHT_ROUNDING_SLACK, REWRITE_TOLERANCE = 1.02, 0.02
+"""Converters round in float32 and nudge a range so that zero is exact; and a rewrite's constants, such as a hard
+swish's 1/3, may be quantized. Derived: an 8-bit constant is within 1%."""
+
+# Pairing.
+
+SAME_INPUT, NEAR_MIXUP = 0.03, 0.1
+"""Distances between fingerprints: what quantizing a tensor may cause, and within which a mix-up is tested. Chosen."""
+
+CLOSE_WEIGHTS = 0.05
+"""Derived: above the distance that 8-bit quantization makes, 0.004, and far below that of other weights, 0.7."""
+
+SAME_MODEL, PART_OF_MODEL = 0.6, 0.4
+"""The similarity from which two graphs are versions of one model, and a network is part of one. Derived: the same
+structure with other weights scores about 0.5, which must not pair, but must be compared when the user names it."""
+
+
+class MatchWeights(NamedTuple):
+    """What each kind of agreement adds to the score by which two layers pair. Equal sizes add 1."""
+
+    weights: float = 3.0
+    bias: float = 1.0
+    parameters: float = 0.6
+    ranges: float = 0.5
+    ancestry: float = 0.4
+    progeny: float = 0.3
+    name: float = 0.25
+
+
+MATCH = MatchWeights()
+"""Chosen. Only their order matters: weights outweigh all the rest, and a name, which drivers drop, counts least."""
+
+OTHER_SIZE, OTHER_PARAMETERS, OTHER_KIND, OTHER_WEIGHTS = 0.2, 0.8, 0.2, 0.7
+"""What a paired layer still counts for in the similarity, and how much of the weights' distance is taken off. Chosen,
+so that unrelated weights give 0.5."""
