@@ -160,3 +160,21 @@ def test_an_input_that_quantizing_clipped_is_named(tmp_path):
     (finding,) = nndump.diff(tmp_path / "float32", tmp_path / "int8").findings
     assert finding.cause == "input"
     assert "clipped" in finding.evidence
+
+
+def record_damaged(directory, net, end, good, nth, axis, **options):
+    with damaged(operator(net, "CONV_2D", nth), weights=lambda weights: np.flip(weights, axis)):
+        bad = net.save(directory.with_suffix(".tflite"), end, precision="int8")
+    return record(directory, net, good, runs=bad, precision="int8", **options)
+
+
+@pytest.mark.parametrize(("other_layer", "layers", "budget"), [(0, False, 100), (1, True, 30), (1, True, 0)])
+def test_two_unexplained_faults_are_not_the_same_fault(tmp_path, other_layer, layers, budget):
+    net, end = small_network()
+    good = net.save(tmp_path / "good.tflite", end, precision="int8")
+    first = record_damaged(tmp_path / "a", net, end, good, 1, 2, layers=layers)
+    second = record_damaged(tmp_path / "b", net, end, good, other_layer, 1, layers=layers)
+    result = nndump.diff(first, second, budget=budget)
+    assert (result.verdict, result.networks[0].rule) == ("different", "replay")
+    assert not any("same way" in warning for warning in result.warnings)
+    assert all(bool(finding.layer) == layers for finding in result.findings)

@@ -15,8 +15,8 @@ from tests.paths import SAMPLES
 LAYER = LayerRef("Convolution2d", "", 1, 1)
 
 
-def different(*findings, warnings=()):
-    network = NetworkResult(None, None, Verdict.DIFFERENT, "replay", findings=findings, warnings=warnings)
+def different(*findings):
+    network = NetworkResult(None, None, Verdict.DIFFERENT, "replay", findings=findings)
     return Comparison("diff", None, None, (network,))
 
 
@@ -38,13 +38,6 @@ def test_lossy_legacy_dumps_get_one_warning(tmp_path):
     ]
 
 
-def test_a_warning_does_not_repeat_a_finding():
-    trace = "infinity first appears in Division #4"
-    warnings = (f"the output is not finite: {trace}.",)
-    assert different(Finding(Cause.WEIGHTS, f"bias is dropped; {trace}", LAYER), warnings=warnings).warnings == ()
-    assert different(Finding(Cause.WEIGHTS, "bias is dropped", LAYER), warnings=warnings).warnings == warnings
-
-
 def test_swapped_outputs_blame_no_layer():
     result = different(Finding(Cause.OUTPUT_ORDER, "output bindings are exchanged", LayerRef("Output", "", 7, 7)))
     assert headline(result) == "The outputs are in another order."
@@ -61,11 +54,6 @@ def test_faults_that_were_undone_together_share_one_proof():
 def test_a_pass_says_that_the_output_is_nan(tmp_path):
     side = write(tmp_path / "a", {1: ([values(0)], [np.float32([1, np.nan])])})
     assert headline(nndump.diff(side, side)) == "The two sides agree, but both have NaN or infinity in Output0."
-
-
-def test_what_holds_for_both_sides_is_said_once():
-    warning = "Lstm #3 cannot be replayed."
-    assert different(warnings=(warning, f"in the reference, {warning}")).warnings == (warning,)
 
 
 def test_a_table_with_no_figures_gives_way_to_the_reason(tmp_path, cli):

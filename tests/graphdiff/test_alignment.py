@@ -72,8 +72,8 @@ def fan(width):
 @pytest.mark.parametrize("build", [chain, fan])
 @pytest.mark.parametrize("weights", [True, False])
 def test_work_grows_in_step_with_the_layers(build, weights, monkeypatch):
-    scored, likeness = [], matching.likeness
-    monkeypatch.setattr(matching, "likeness", lambda *pair: scored.append(1) or likeness(*pair))
+    scored, score = [], matching.match_score
+    monkeypatch.setattr(matching, "match_score", lambda *pair: scored.append(1) or score(*pair))
     work = []
     for size in (40, 400):
         graph = Graph(layer if weights else replace(layer, weights={}) for layer in build(size))

@@ -35,3 +35,53 @@ def test_a_folder_imports_only_those_before_it(folder):
 
 def test_every_folder_has_a_place_in_the_order():
     assert {path.parent.name for path in (ROOT / "nndump").glob("*/__init__.py")} == set(ORDER) - {"converters"}
+
+
+ROOMS = [
+    "evidence",
+    "thresholds",
+    "tensors",
+    "faults",
+    "graphdiff",
+    "pairing",
+    "locate",
+    "verdict",
+    "results",
+    "pipeline",
+]
+ROOMS += ["debugging"]
+BESIDE = ["timing", "statistics", "run_results", "placing", "detail"]  # No verdict depends on these.
+
+
+def files_of(room):
+    path = ROOT / "nndump/analysis" / room
+    return [*path.rglob("*.py"), *path.parent.glob(f"{room}.py")]
+
+
+@pytest.mark.parametrize("room", ROOMS)
+def test_a_room_of_analysis_imports_only_those_before_it(room):
+    wrong = [
+        f"{path.relative_to(ROOT)} imports {name}"
+        for path in files_of(room)
+        for name in imported(path)
+        if name.startswith("nndump.analysis.") and name.split(".")[2] not in ROOMS[: ROOMS.index(room) + 1]
+    ]
+    assert wrong == []
+
+
+def test_every_room_has_a_place():
+    rooms = {path.stem for path in (ROOT / "nndump/analysis").glob("[a-z]*")}
+    assert rooms <= {*ROOMS, *BESIDE}
+
+
+def test_only_one_module_of_analysis_makes_a_verdict():
+    makers = [
+        path.name
+        for room in ROOMS
+        for path in files_of(room)
+        if any(
+            isinstance(node, ast.Attribute) and node.attr.isupper() and getattr(node.value, "id", "") == "Verdict"
+            for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        )
+    ]
+    assert makers == ["verdict.py"]

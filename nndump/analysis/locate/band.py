@@ -9,8 +9,6 @@ from nndump.analysis import thresholds
 from nndump.core import FloatArray
 from nndump.replay.rounding import rms
 
-"""The band's edge, as a multiple of the worst sample. Real kernels are not quite like the jitter."""
-
 
 def peak(error: FloatArray) -> float:
     """The largest finite error."""
