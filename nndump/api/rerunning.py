@@ -9,7 +9,7 @@ from pathlib import Path
 from nndump.api.export_names import request_prefix, safe_name
 from nndump.api.tensor_exporter import Exporter
 from nndump.capture.names import graph_name, log_name
-from nndump.core import Capture, Graph, Network, NndumpError, Request, StoredTensor
+from nndump.core import Capture, DataType, Graph, Network, NndumpError, Request, StoredTensor
 from nndump.devices.litert import KERNELS
 from nndump.formats.executenetwork import obstacles, output_order
 from nndump.formats.files import atomic_write
@@ -61,6 +61,8 @@ def prepare_rerun(capture: Capture, folder: Path, exporter: Exporter) -> Convers
                 shutil.copyfileobj(model, copy)
             exporter.written.append(folder / rerun.model_name)
             exporter.warnings += (f"{rerun.model}: {obstacle}." for obstacle in obstacles(rerun.graph))
+            if any(info.dtype is DataType.BOOLEAN for layer in rerun.graph for info in layer.outputs):
+                exporter.warnings.append(f"{rerun.model}: has a boolean tensor, so Arm NN cannot load it with -p.")
             run = f"cd {remote} && {shlex.join(_arguments(rerun, requests))} > {log_name(rerun.network.id)}"
             runs.append(["adb", "shell", run])
     commands = [["adb", "push", f"{folder}/.", remote], *runs, ["adb", "pull", f"{remote}/.", f"{folder}"]]
@@ -82,8 +84,10 @@ def _arguments(rerun: _Rerun, requests: list[Request]) -> list[str]:
     used = {layer.backend for layer in graph if layer.backend} - _NOT_ARM_NN or set(_BACKENDS)
     backends = sorted(used - set(_BACKENDS)) + [name for name in _BACKENDS if name in used | {"CpuRef"}]
     arguments = ["ExecuteNetwork", "-m", rerun.model_name, "-c", ",".join(backends), "-p", "-v"]
-    if any(layer.half for layer in graph):
+    if any(layer.half or layer.half_weights for layer in graph):
         arguments.append("--fp16-turbo-mode")
+    if any(layer.winograd for layer in graph):
+        arguments.append("--enable-fast-math")
     if len(graph.inputs) > 1:
         arguments += ["-i", ",".join(layer.name for layer in graph.inputs)]
     inputs = [name for request in requests for name in rerun.inputs(request)]

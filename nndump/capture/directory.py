@@ -8,7 +8,7 @@ from nndump.capture.dumps import group_dumps
 from nndump.capture.exports import Exports, read_exports
 from nndump.capture.listing import Listing, list_directory
 from nndump.capture.names import DumpFile, Kind, parse_name
-from nndump.capture.networks import build_network
+from nndump.capture.networks import build_network, with_profile
 from nndump.core import Capture, Problem, StoredTensor, TensorInfo
 
 
@@ -20,7 +20,7 @@ def read_networks(listing: Listing, hint: TensorInfo | None) -> Capture:
     networks, loose = [], []
     for number in exports.named:
         network, orphans = build_network(number, exports, dumps.get(number, []), hint)
-        networks.append(replace(network, profile_path=profiles.get(number)))
+        networks.append(with_profile(network, profiles.get(number)))
         loose += orphans
     return Capture(listing.path, tuple(networks), tuple(loose), tuple(_unclaimed(exports)))
 

@@ -1,15 +1,19 @@
 """Builds a Network from its files, and decides which of them can be trusted."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from nndump.capture.dumps import RequestDumps, contradiction, latest
 from nndump.capture.exports import Export, Exports, GraphFile, recorded_graph, strict_join
 from nndump.capture.join import disagreements
-from nndump.capture.problems import START_AFRESH
+from nndump.capture.problems import START_AFRESH, reported
 from nndump.capture.requests import build_requests
-from nndump.core import Graph, Network, NndumpError, Problem, StoredTensor, TensorInfo
+from nndump.core import DataType, Graph, Layer, Network, NndumpError, Problem, StoredTensor, TensorInfo
+from nndump.core.ops import may_be_winograd
+from nndump.core.profile import Profile
 from nndump.core.wording import some
+from nndump.formats.profiles.reading import read_profile
 
 
 def build_network(
@@ -44,6 +48,36 @@ def build_network(
     requests, orphans = build_requests(network, dumps, graph, hint, problems)
     paths = (model.path if model else None, dot.path if dot else None)
     return Network(network, requests, graph, optimized, *paths, problems=tuple(problems)), orphans
+
+
+def with_profile(network: Network, path: Path | None) -> Network:
+    """Only a profile's kernel names show fast math, which matters where float16 convolutions can use it."""
+    network = replace(network, profile_path=path)
+    graph = network.graph
+    convolutions = [layer for layer in graph or () if may_be_winograd(layer) and _runs_in_half(layer)]
+    if not (path and graph and convolutions):
+        return network
+    shown: dict[str | None, bool] = {}
+    with reported([], path):  # Whoever times the network reports a bad profile.
+        shown = _winograd_by_backend(read_profile(path))
+    told = [replace(layer, winograd=shown.get(layer.backend)) for layer in convolutions]
+    return replace(network, graph=graph.replacing(*told))
+
+
+def _runs_in_half(layer: Layer) -> bool:
+    return layer.half or any(info.dtype is DataType.FLOAT16 for info in layer.outputs)
+
+
+def _winograd_by_backend(profile: Profile) -> dict[str | None, bool]:
+    """A backend has no entry if its kernels were not timed, or if the profile ends before the run does."""
+    shown: dict[str | None, bool] = {}
+    for run in profile.runs[:1]:  # The first run has all the kernels that later ones have.
+        for span in run.layers:
+            if any("winograd" in kernel.name.lower() for kernel in span.kernels):
+                shown[span.backend] = True
+            elif span.type == "Convolution2d" and span.kernels and not run.incomplete:
+                shown.setdefault(span.backend, False)
+    return shown
 
 
 def _unjoined(joined: Graph, optimized: Graph, model: Path, dot: Path) -> list[Problem]:

@@ -51,6 +51,7 @@ class Layer:
     half: bool = False  # Declared float32, but the optimizer made it run in float16.
     operator: Operator | None = None  # Where it came from. An operator and its fused activation share one.
     half_weights: bool = False  # The backend had no float16 kernel for it, but its weights were rounded by then.
+    winograd: bool | None = None  # Of a float16 convolution: whether a profile shows its backend using Winograd.
 
     @property
     def number(self) -> int | None:

@@ -198,6 +198,9 @@ _VARIANTS: dict[tuple[str, str], OpSpec] = {
     ("Comparison", "NotEqual"): replace(OPS["Comparison"], operands=_COMMUTATIVE),
 }
 
+_WINOGRAD_KERNELS = (3, 5, 7)
+_WINOGRAD_CHANNELS = 8  # The fewest input channels, on GpuAcc. CpuAcc asks for 16.
+
 _NOT_REPLAYED = _CURVE  # Inputs, outputs, and operators with no kernel, of which nothing is assumed.
 
 
@@ -212,6 +215,21 @@ def moves_only(layer: Layer) -> bool:
 
 def commutes(layer: Layer) -> bool:
     return spec(layer).operands is Operands.COMMUTATIVE
+
+
+def may_be_winograd(layer: Layer) -> bool:
+    """Whether the Compute Library can choose Winograd's method for it, and no profile shows that it did not.
+
+    That rounds several times as much as a plain sum. In float16 it takes the fast-math option, which no DOT shows.
+    """
+    weights = layer.weights.get("weights")
+    if layer.type != "Convolution2d" or weights is None or layer.winograd is False:
+        return False
+    if weights.dtype.is_quantized or len(weights.shape) != 4:
+        return False
+    _, height, width, channels = weights.shape
+    dense = layer.params.get("stride") == layer.params.get("dilation") == (1, 1)
+    return dense and max(height, width) in _WINOGRAD_KERNELS and channels >= _WINOGRAD_CHANNELS
 
 
 def sum_length(layer: Layer, inputs: Sequence[Array]) -> int:

@@ -59,7 +59,7 @@ SIGNATURES = {
     "Graph": "layers, *, structure_only=False",
     "Graph.info": "self, port",
     "Layer": """id, type, name='', inputs=(), outputs=(), params=<factory>, weights=<factory>, guid=None,
-        backend=None, fused=False, half=False, operator=None, half_weights=False""",
+        backend=None, fused=False, half=False, operator=None, half_weights=False, winograd=None""",
     "Model": "path",
     "Model.run": "self, *inputs",
     "Port": "layer, slot=0",
