@@ -12,9 +12,10 @@ from nndump.capture.archive import on_disk
 from nndump.capture.directory import dump_info
 from nndump.capture.names import DumpFile, parse_name
 from nndump.capture.scan import scan
-from nndump.core import Array, Network, NndumpError, Request, Tensor, TensorInfo
+from nndump.core import Array, Graph, Network, NndumpError, Request, Tensor, TensorInfo
 from nndump.core.wording import count, ranges
-from nndump.formats.tensor_files import stored_tensors, tensor_format
+from nndump.formats.models import sized_model
+from nndump.formats.tensor_files import shape_in_file, stored_tensors, tensor_format
 from nndump.replay.feeding import fitting_shape, split_requests
 
 Source = str | PathLike[str] | Tensor | Array
@@ -38,6 +39,32 @@ def as_tensor(values: Tensor | npt.ArrayLike) -> Tensor:
 
 def paths_in(sources: Sequence[Source]) -> list[Path]:
     return [Path(source) for source in sources if isinstance(source, str | PathLike)]
+
+
+def at_size_of(model: Path, graph: Graph, sources: Sequence[Source]) -> Path:
+    """The model, or a copy of it that has the first request's sizes where the model leaves them to run time."""
+    wanted = graph.bound_infos("Input")
+    if model.suffix.lower() != ".tflite":
+        return model
+    if directories := [path for path in paths_in(sources) if on_disk(path).is_dir()]:
+        networks = [network for network in scan(directories[0], model=model).networks if network.requests]
+        firsts = [_dumped_shapes(network.requests[0], len(wanted)) for network in networks]
+        copies = {sized_model(model, graph, shapes, stacks=False) for shapes in firsts}
+        if len(copies) > 1 and all(network.model_path == model for network in networks):
+            raise NndumpError(f"{directories[0]}: has inputs of {len(copies)} sizes; run one size at a time.")
+        return copies.pop() if len(copies) == 1 else model
+    shapes: list[tuple[int, ...] | None] = []
+    for source in sources[: len(wanted)]:
+        if isinstance(source, str | PathLike):
+            dtype = wanted[len(shapes) % len(wanted)].dtype
+            shapes += (shape_in_file(stored, dtype) for stored in stored_tensors(on_disk(Path(source))))
+        else:
+            shapes.append(as_tensor(source).shape)
+    return sized_model(model, graph, shapes[: len(wanted)])
+
+
+def _dumped_shapes(request: Request, inputs: int) -> list[tuple[int, ...] | None]:
+    return [request.inputs[index].info.known_shape if index in request.inputs else None for index in range(inputs)]
 
 
 def gather(

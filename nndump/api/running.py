@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy.typing as npt
 
 from nndump.analysis.run_results import OutputSummary, RunResult
-from nndump.api.run_inputs import Given, Source, as_tensor, gather, paths_in
+from nndump.api.run_inputs import Given, Source, as_tensor, at_size_of, gather, paths_in
 from nndump.capture.names import log_name, parse_name
 from nndump.capture.profiler import Profiler
 from nndump.capture.recorder import Recorder
@@ -22,6 +22,7 @@ from nndump.devices import Device, LayerDevice, Placement, Run, Where, open_devi
 from nndump.devices.base import no_layer_values, read_model
 from nndump.devices.host import Host, HostModel, Timer, untimed
 from nndump.formats.files import refuse_overwrite, staged_directory
+from nndump.formats.models import sized_model
 from nndump.replay.feeding import fit
 
 _NETWORK = 0
@@ -35,7 +36,7 @@ class Model:
     """
 
     def __init__(self, path: str | PathLike[str]) -> None:
-        self._engine = HostModel(Path(path))
+        self._engine = self._resized = HostModel(Path(path))
         self.graph: Graph = self._engine.graph
         self.inputs: tuple[TensorInfo, ...] = self.graph.bound_infos("Input")
         self.outputs: tuple[TensorInfo, ...] = self.graph.bound_infos("Output")
@@ -46,10 +47,17 @@ class Model:
             raise NndumpError(f"{self._engine.path}: takes {count(len(self.inputs), 'input')}, not {len(inputs)}.")
         given = [Given(f"argument {position}", as_tensor(values)) for position, values in enumerate(inputs, 1)]
         notes: list[str] = []
-        result = self._engine.run(_fitted(given, self.inputs, notes))
+        engine = self._engine_for(given)
+        result = engine.run(_fitted(given, engine.graph.bound_infos("Input"), notes))
         for note in (*notes, *result.notes):
             warnings.warn(note, NndumpWarning, stacklevel=2)
         return list(result.outputs)
+
+    def _engine_for(self, given: Sequence[Given]) -> HostModel:
+        path = sized_model(self._engine.path, self.graph, [each.tensor.shape for each in given], stacks=False)
+        if path != self._resized.path:
+            self._resized = self._engine if path == self._engine.path else HostModel(path)
+        return self._resized
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, infos)) for infos in (self.inputs, self.outputs))
@@ -84,9 +92,11 @@ def run(
     replaceable = partial(_replaceable, directory, [path, *paths_in(sources)], force)
     replaceable()  # Refuse before the inputs are read.
     notes: list[str] = []
-    requests = read_requests(path, graph, sources, notes)
+    sized = at_size_of(path, graph, sources)
+    graph = read_model(sized)
+    requests = read_requests(sized, graph, sources, notes)
     with open_device(device or "replay", device_options) as opened, staged_directory(directory, replaceable) as staging:
-        recording = _Recording(opened, path, staging, layers, profile)
+        recording = _Recording(opened, sized, staging, layers, profile)
         for done, (number, request) in enumerate(requests.items()):
             progress("Running", done, len(requests))
             recording.add(number, request)

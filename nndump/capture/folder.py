@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from nndump.capture.folder_request import DRIVER_PREFIX, REQUEST, Placing, parse_role
+from nndump.capture.folder_request import DRIVER_PREFIX, REQUEST, parse_role
+from nndump.capture.folder_sizes import Sizes
 from nndump.capture.listing import REQUEST_PARTS, Listing, are_numbered, folder_number, list_directory
 from nndump.capture.problems import reported
 from nndump.capture.tensor_names import TensorNames
@@ -18,10 +19,14 @@ Files = dict[int, list[StoredTensor]]
 
 
 def read_folder(listing: Listing, names: TensorNames, info: TensorInfo | None) -> Capture:
-    """The folder as network 0, whose graph is the model. Without an input nothing can be run, so all stays loose."""
+    """The folder as network 0, whose graph is the model, or as one network for each size at which the model ran.
+
+    Without an input nothing can be run, so all stays loose.
+    """
     problems: list[Problem] = []
     files, loose = _by_request(listing, names, info, problems)
-    placings = {number: Placing(names, tensors) for number, tensors in files.items()}
+    sizes = Sizes(names)
+    placings = {number: sizes.place(tensors) for number, tensors in files.items()}
     problems += (problem for placing in placings.values() for problem in placing.problems)
     if not any(placing.inputs for placing in placings.values()):
         for number, placing in placings.items():
@@ -30,17 +35,23 @@ def read_folder(listing: Listing, names: TensorNames, info: TensorInfo | None) -
         return Capture(listing.path, (), tuple(loose), tuple(problems))
 
     loose += (stored for placing in placings.values() for stored in placing.unplaced)
-    requests = [request for number, placing in placings.items() for request in placing.requests(number)]
-    if len(requests) > len(placings):
-        requests = [replace(request, number=number) for number, request in enumerate(requests, 1)]
-    problems += _gaps(listing.path, requests, names.graph)
-    if _in_other_types(requests, names.graph):
-        # Such a run is of a twin of the model. Whoever compares it decides which twin, and how to replay that.
-        loose += (stored for placing in placings.values() for stored in placing.layers.values())
-        network = Network(0, tuple(replace(request, layers={}) for request in requests), problems=tuple(problems))
-    else:
-        network = Network(0, tuple(requests), names.graph, model_path=names.path, problems=tuple(problems))
-    return Capture(listing.path, (network,), tuple(loose))
+    found = [(placing.graph, request) for number, placing in placings.items() for request in placing.requests(number)]
+    by_graph: dict[Graph, list[Request]] = {}
+    for position, (graph, request) in enumerate(found, 1):
+        renumbered = replace(request, number=position) if len(found) > len(placings) else request
+        by_graph.setdefault(graph, []).append(renumbered)
+    networks: list[Network] = []
+    for graph, requests in by_graph.items():
+        problems += (*_gaps(listing.path, requests, graph), *sizes.remarks(listing.path, graph, requests))
+        if _in_other_types(requests, graph):
+            # Such a run is of a twin of the model. Whoever compares it decides which twin, and how to replay that.
+            loose += (stored for each in placings.values() if each.graph is graph for stored in each.layers.values())
+            network = Network(len(networks), tuple(replace(request, layers={}) for request in requests))
+        else:
+            network = Network(len(networks), tuple(requests), graph, model_path=names.path)
+        networks.append(replace(network, problems=tuple(problems)))
+        problems = []
+    return Capture(listing.path, tuple(networks), tuple(loose))
 
 
 def loose_tensors(listing: Listing, info: TensorInfo | None) -> Capture:

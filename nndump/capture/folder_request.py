@@ -41,16 +41,17 @@ class Placing:
     """The files of one request as inputs, outputs and layer values, typed by the model."""
 
     def __init__(self, names: TensorNames, tensors: Sequence[StoredTensor]) -> None:
-        self._names, self._graph = names, names.graph
+        self._names, self.graph = names, names.graph
         self._ports = {
-            "Input": [Port(layer.id) for layer in self._graph.inputs],
-            "Output": [layer.inputs[0] for layer in self._graph.outputs],
+            "Input": [Port(layer.id) for layer in self.graph.inputs],
+            "Output": [layer.inputs[0] for layer in self.graph.outputs],
         }
         self.inputs: dict[int, StoredTensor] = {}
         self.outputs: dict[int, StoredTensor] = {}
         self.layers: dict[Port, StoredTensor] = {}
         self.unplaced: list[StoredTensor] = []
         self.problems: list[Problem] = []
+        self.offered: dict[int, StoredTensor] = {}  # The file that is named as each input, whether or not it fits.
 
         rest = self._place_numbered(tensors)
         rest = [stored for stored in rest if not self._place_named(stored)]
@@ -66,9 +67,17 @@ class Placing:
             for role in _ROLES
         )
         request = Request(number, inputs, outputs, self._layer_values())
-        depths = {_depth(stored, self._graph.info(port)) for port, stored in self._placed()}
+        depths = self._depths()
         depth = depths.pop() if len(depths) == 1 else None
         return [_unstacked(request, row) for row in range(depth)] if depth else [request]
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether some arrays stack several requests, and others do not stack as many."""
+        return len(self._depths()) > 1
+
+    def _depths(self) -> set[int | None]:
+        return {_depth(stored, self.graph.info(port)) for port, stored in self._placed()}
 
     def _held(self, role: str) -> dict[int, StoredTensor]:
         return self.inputs if role == "Input" else self.outputs
@@ -81,14 +90,14 @@ class Placing:
         """In running order, with the outputs: the last layer can be judged alone only if its result is among them."""
         if not self.layers:
             return {}
-        sizes = Counter(info.size for info in self._graph.bound_infos("Output"))
+        sizes = Counter(info.size for info in self.graph.bound_infos("Output"))
         values = dict(self.layers)
         for index, stored in self.outputs.items():
             port = self._ports["Output"][index]
             # Outputs of one size may be in another order, which is no layer's fault.
-            if sizes[self._graph.info(port).size] == 1:
+            if sizes[self.graph.info(port).size] == 1:
                 values.setdefault(port, stored)
-        order = {layer.id: position for position, layer in enumerate(self._graph)}
+        order = {layer.id: position for position, layer in enumerate(self.graph)}
         return dict(sorted(values.items(), key=lambda item: (order[item[0].layer], item[0].slot)))
 
     def _place_numbered(self, tensors: Sequence[StoredTensor]) -> list[StoredTensor]:
@@ -116,14 +125,16 @@ class Placing:
             raise NndumpError(f"{_source(stored)}: the model has {count(len(ports), role.lower())}, counted from 0.")
         if index in held:
             raise NndumpError(_twice(stored, held[index]))
-        info = self._graph.info(ports[index])
+        if role == "Input":
+            self.offered[index] = stored
+        info = self.graph.info(ports[index])
         _require_fit(stored, info, f"{role}{index}", any_layout=role == "Output")
         held[index] = _typed(stored, info)
 
     def _place_named(self, stored: StoredTensor) -> bool:
         found = self._names.find(stored.name)
         if len(found) > 1:
-            found = [one for one in found if one.port and _fits(stored, self._graph.info(one.port))] or found
+            found = [one for one in found if one.port and _fits(stored, self.graph.info(one.port))] or found
         ports = {tensor.port for tensor in found}
         with reported(self.problems, stored.path or Path(stored.name)):
             if len(ports) > 1:
@@ -132,8 +143,10 @@ class Placing:
             for port in filter(None, ports):
                 if port in self.layers:
                     raise NndumpError(_twice(stored, self.layers[port]))
-                info = self._graph.info(port)
-                _require_fit(stored, info, f"the output of {self._graph[port.layer].label}")
+                if port in self._ports["Input"]:
+                    self.offered.setdefault(self._ports["Input"].index(port), stored)
+                info = self.graph.info(port)
+                _require_fit(stored, info, f"the output of {self.graph[port.layer].label}")
                 self.layers[port] = _typed(stored, info)
         return bool(found)
 
@@ -157,7 +170,7 @@ class Placing:
         ]
         if said and len(free) == len(self._ports[said.role]) > 1 and self._split(said.role, stored):
             return True
-        infos = {(role, index): self._graph.info(self._ports[role][index]) for role, index in free}
+        infos = {(role, index): self.graph.info(self._ports[role][index]) for role, index in free}
         fitting = free if said and len(free) == 1 else [slot for slot in free if _fits(stored, infos[slot])]
         if len(fitting) != 1:
             return False
@@ -170,7 +183,7 @@ class Placing:
 
     def _split(self, role: str, stored: StoredTensor) -> bool:
         """A raw file that holds all the outputs end to end, as benchmark_model writes them, or all the inputs."""
-        infos = self._graph.bound_infos(role)
+        infos = self.graph.bound_infos(role)
         sizes = [info.nbytes for info in infos if info.nbytes is not None]
         if len(sizes) < len(infos) or _raw_bytes(stored) != sum(sizes):
             return False

@@ -9,6 +9,8 @@ from itertools import count as counting
 from os import PathLike
 from pathlib import Path
 
+import numpy as np
+
 from nndump.capture.names import Stamp, dump_name, graph_name, log_name, log_owner, parse_name
 from nndump.capture.recorded_values import LayerValues, Values, bound_tensors, layer_tensors
 from nndump.capture.renaming import move
@@ -19,7 +21,7 @@ from nndump.formats.debug_writer import write_record
 from nndump.formats.dot import write_dot
 from nndump.formats.dump import write_dump
 from nndump.formats.files import atomic_write, refuse_overwrite
-from nndump.formats.models import read_graph
+from nndump.formats.models import read_graph, sized_model
 
 
 @dataclass
@@ -106,6 +108,7 @@ class Recorder:
         renamed = [path.with_name(graph_name(network, path.suffix)) for path in recording.files]
         for path, target in zip(recording.files, renamed, strict=True):
             move(path, target)
+        recording.files = renamed
         if recording.graph:
             recording.names = TensorNames(recording.graph, renamed[0])
         return network
@@ -128,6 +131,8 @@ class Recorder:
         number = recording.last_request + 1 if request is None else request
         if number < 0:
             raise NndumpError(f"request {number} is not valid; they count from 1, and 0 is the warm-up.")
+        if not recording.written:
+            self._resize(recording, inputs)
         sides = {
             "Input": bound_tensors(recording.graph, "Input", inputs),
             "Output": bound_tensors(recording.graph, "Output", outputs),
@@ -146,6 +151,25 @@ class Recorder:
         if recording.graph and records:
             self._append_layers(network, recording.graph, records)
         return number
+
+    def _resize(self, recording: _Recording, inputs: Sequence[Values]) -> None:
+        """Store the first request's sizes in a .tflite that leaves them to run time, and in its DOT."""
+        if not (recording.graph and recording.names and recording.names.path and isinstance(inputs, Sequence)):
+            return
+        model, shapes = recording.names.path, [np.shape(values) for values in inputs]
+        copy = sized_model(model, recording.graph, shapes, stacks=False)
+        if copy == model:
+            return
+        backends = {layer.id: layer.backend for layer in recording.graph if layer.backend}
+        first = min(recording.graph, key=lambda layer: layer.id)
+        if self._next_guid == max(layer.guid or 0 for layer in recording.graph) + 1:  # The last export keeps its guids.
+            self._next_guid = (first.guid or 0) - first.id
+        recording.graph = self._numbered(read_graph(copy), backends, keep_gaps=True)
+        with atomic_write(model, force=True) as file:
+            file.write(copy.read_bytes())
+        with atomic_write(recording.files[-1], force=True) as file:
+            write_dot(file, recording.graph)
+        recording.names = TensorNames(recording.graph, model)
 
     def _write_dumps(self, files: Mapping[Path, Tensor], recording: _Recording) -> None:
         replaceable = recording.written if self._support_library else set()

@@ -1,5 +1,6 @@
 """Any file that holds a network."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from nndump.core import FormatError, Graph
@@ -19,3 +20,18 @@ def read_graph(path: Path) -> Graph:
 
         return read_tflite(path)
     return read_armnn(path) if suffix == ".armnn" else read_dot(path)
+
+
+def sized_model(
+    path: Path, graph: Graph, shapes: Sequence[tuple[int, ...] | None], *, any_size: bool = False, stacks: bool = True
+) -> Path:
+    """The model to read or run for inputs of these shapes: `path`, whose graph is `graph`, or a resized copy of it.
+
+    A shape is None where a file does not tell. `resizing.sized_for` has the options.
+    """
+    stored = (info.known_shape for info in graph.bound_infos("Input"))
+    if path.suffix.lower() != ".tflite" or all(new in (None, old) for new, old in zip(shapes, stored, strict=False)):
+        return path
+    from nndump.formats.tflite.resizing import sized_for
+
+    return sized_for(path, shapes, any_size=any_size, stacks=stacks)

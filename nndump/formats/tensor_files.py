@@ -1,11 +1,12 @@
 """Opens a tensor file of any format."""
 
+import math
 import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from nndump.core import FormatError, StoredTensor, Tensor, TensorInfo
+from nndump.core import DataType, FormatError, NndumpError, StoredTensor, Tensor, TensorInfo
 from nndump.core.wording import count
 from nndump.formats.archives import is_archive
 from nndump.formats.debug_log import Record, index_log, read_record
@@ -92,6 +93,17 @@ def stored_tensor(path: Path, info: TensorInfo | None = None) -> StoredTensor:
     if len(tensors) > 1:
         raise FormatError(path, f"holds {count(len(tensors), 'tensor')}; split it into files with `nndump convert`.")
     return tensors[0]
+
+
+def shape_in_file(stored: StoredTensor, dtype: DataType | None) -> tuple[int, ...] | None:
+    """Flat for a file that states no shape, and None if it cannot be read as values of this type."""
+    if stored.info.known_shape or not stored.path:
+        return stored.info.known_shape
+    try:
+        shape = stored_tensor(stored.path, TensorInfo(None, dtype)).load().shape
+    except NndumpError:
+        return None  # Whoever needs its values reports it.
+    return (math.prod(shape),)
 
 
 def stored_record(record: Record, info: TensorInfo | None = None) -> StoredTensor:
