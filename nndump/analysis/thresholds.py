@@ -17,6 +17,10 @@ BAND_ROUNDS = ((3, 12.0), (8, 3.0), (16, 1.6), (32, 1.25), (64, 1.0))
 TIE_STRENGTH = 3.0
 """How much wider the jitter is where a near tie may break either way. Chosen: a few samples must find the ties."""
 
+STATE_NEARER = 2.0
+"""How many times nearer a request must be to a carried state than to a fresh one, or the reverse, before the band is
+asked whether only that one fits. Chosen: rounding alone seldom doubles an error."""
+
 RUNTIME_STIR_STEPS, RUNTIME_STIR_FLOAT32, RUNTIME_STIR_FLOAT16, RUNTIME_FLOAT_PLACES = 0.5, 256.0, 8.0, 16.0
 """Another runtime's layers cannot be jittered, so its inputs are: by steps, or last places. The fourth is the floor of
 its band in last places. Chosen, to stir the rounding of every layer."""

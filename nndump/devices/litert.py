@@ -34,6 +34,7 @@ from nndump.devices.base import (
     stored_inputs,
 )
 from nndump.devices.processes import because, ending, hang, kill, last_words
+from nndump.replay.state import has_state
 
 INSTALL_HINT = "pip install 'nndump[litert]'"
 KERNELS = ("reference", "builtin", "xnnpack", "gpu")
@@ -127,7 +128,7 @@ class LiteRt:
             child = self._child = self._child or self._started()
             deadline = time.monotonic() + self.timeout
             # Requests are independent, as NNAPI's are, so a model with state is loaded afresh for each.
-            if self._loaded != (graph, bool(keep)) or _has_state(graph):
+            if self._loaded != (graph, bool(keep)) or has_state(graph):
                 self._loaded = None
                 self._placement = self._load(child, model, graph, bool(keep), deadline)
                 self._loaded = graph, bool(keep)
@@ -188,11 +189,6 @@ def gpu_fallback(log: str) -> Placement | None:
         return None
     reasons = "; ".join(line.strip().rstrip(".") for line in found[1].splitlines())
     return Placement(Where.CPU if found[2] == "No" else Where.PARTLY, reason=reasons)
-
-
-def _has_state(graph: Graph) -> bool:
-    """An operator that replay lacks shows its state as a constant with no value."""
-    return any(layer.type == "Variable" or (layer.type == "Constant" and not layer.weights) for layer in graph)
 
 
 def _one_line(message: str) -> str:

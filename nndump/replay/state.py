@@ -1,29 +1,35 @@
 """What a network keeps from one request to the next. Its `Variable` layers find it, and its `Assign` layers leave it.
 
-A graph as it is read holds each variable's first value, so replaying it is a request that starts afresh.
+A graph holds each variable's first value, so replaying it is a request that starts afresh. To go on from an earlier
+request, leave the `Variable` layers out and give their values.
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from nndump.core import FloatArray, Graph, Layer, Port, Tensor
 
 
-def kept(graph: Graph) -> dict[Layer, Port]:
-    """Each `Variable` layer whose variable a request changes, and where the value that it leaves is."""
+def kept(graph: Graph) -> dict[Port, Port]:
+    """For each variable that a request changes: where the request finds it, and where it leaves it."""
     last = {layer.params["variable"]: Port(layer.id) for layer in graph if layer.type == "Assign"}
-    variables = (layer for layer in graph if layer.type == "Variable")
-    return {layer: last[layer.params["variable"]] for layer in variables if layer.params["variable"] in last}
+    variables = [layer for layer in graph if layer.type == "Variable" and not _is_hidden(layer)]
+    return {Port(layer.id): last[layer.params["variable"]] for layer in variables if layer.params["variable"] in last}
 
 
-def carried(graph: Graph, values: Mapping[Port, FloatArray]) -> Graph:
-    """The graph for the request after the one that gave these `values`. A variable that they lack has no value."""
-    layers = []
-    for layer, port in kept(graph).items():
-        weights = {}
-        if port in values and graph.info(port).dtype is layer.outputs[0].dtype:
+def has_state(graph: Graph) -> bool:
+    return bool(kept(graph)) or any(map(_is_hidden, graph))
+
+
+def _is_hidden(layer: Layer) -> bool:
+    """State that an operator unknown to replay changes has no value in the graph."""
+    return layer.type in ("Variable", "Constant") and not (layer.weights or layer.inputs)
+
+
+def carried(graph: Graph, values: Mapping[Port, FloatArray]) -> dict[Port, FloatArray]:
+    """The variables, as the request after the one that gave these `values` finds them. Those not known are left out."""
+    found = {}
+    for start, end in kept(graph).items():
+        if end in values and graph.info(end).dtype is graph.info(start).dtype:
             # A variable holds bytes, which are read at the reader's scale.
-            stored = Tensor.from_real(values[port], graph.info(port)).data
-            weights["value"] = Tensor(stored, layer.outputs[0])
-        layers.append(replace(layer, inputs=(), weights=weights))
-    return graph.replacing(*layers)
+            found[start] = Tensor(Tensor.from_real(values[end], graph.info(end)).data, graph.info(start)).real
+    return found

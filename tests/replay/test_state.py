@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from nndump.core import Tensor
+from nndump.core import Port, Tensor
 from nndump.devices.litert import LiteRt
 from nndump.formats.tflite import read_tflite
 from nndump.replay import state
@@ -49,14 +49,15 @@ MODELS = {
 
 
 def replayed_requests(path, requests, *, carried, finish=lambda graph: as_declared):
-    graph, results = read_tflite(path), []
+    graph, results, found = read_tflite(path), [], {}
     for inputs in requests:
         real = [Tensor(x, layer.outputs[0]).real for x, layer in zip(inputs, graph.inputs, strict=True)]
-        result = replay(graph, input_ports(graph, dict(enumerate(real))), finish(graph))
+        layers = [layer for layer in graph if Port(layer.id) not in found]
+        result = replay(layers, input_ports(graph, dict(enumerate(real))) | found, finish(graph))
         assert not result.unsupported
         ports = [layer.inputs[0] for layer in graph.outputs]
         results.append([Tensor.from_real(result.values[port], graph.info(port)) for port in ports])
-        graph = state.carried(graph, result.values) if carried else graph
+        found = state.carried(graph, result.values) if carried else {}
     return results
 
 

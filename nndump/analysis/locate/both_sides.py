@@ -24,10 +24,12 @@ from nndump.analysis.locate.error_jump import jumps_in_graph
 from nndump.analysis.locate.explain import besides, with_reach
 from nndump.analysis.locate.impact import Impact, beyond_precision, least_healthy_sqnr, weigh_changes
 from nndump.analysis.locate.search import Budget
+from nndump.analysis.locate.state import other_habit
 from nndump.analysis.locate.survey import Survey, against_intended, survey
 from nndump.analysis.locate.trial import Observation
 from nndump.analysis.pairing.models import Runs, dumped_in_float, has_model, share_model
 from nndump.core import FloatArray, Graph, Layer, Port, Problem, Request
+from nndump.replay.state import kept
 
 _SAMPLED = 4  # Requests on which two networks' precision is compared.
 
@@ -100,6 +102,8 @@ def replay_both_sides(evidence: Evidence, budget: Budget) -> Evidence:
 
 def _worth_replaying(evidence: Evidence) -> list[tuple[Request, Request]]:
     """An output may be stale, so the request before one that differs is replayed as well."""
+    if evidence.differing and evidence.graph and kept(evidence.graph):
+        return list(evidence.requests)  # Each may leave state for the next.
     numbers = [request.number for _, request in evidence.requests]
     wanted = evidence.differing | {before for before, number in pairwise(numbers) if number in evidence.differing}
     return [pair for pair in evidence.requests if pair[1].number in wanted or pair[1].layers]
@@ -120,6 +124,7 @@ def _by_replay(evidence: Evidence, runs: Runs, graphs: _Aligned, impact: Impact,
     ]
     findings, shared = _reconcile(in_reference, in_candidate, own_reference=own_reference)
     findings = besides(impact.findings, findings)
+    findings += filter(None, [other_habit(reference.state, candidate.state, runs.requests)])
     if both_own and not findings and not shared and (gap := _precision_gap(runs, graphs, evidence)):
         findings.append(graphs.of_candidate(gap))
 

@@ -5,7 +5,7 @@ out. With a full layer log a segment is one layer; with a stock driver's files i
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -22,6 +22,7 @@ class ObservedTensor:
     digits: int | None = None  # Significant digits that the file kept, if that lost any.
     missing: npt.NDArray[np.bool_] | None = None
     half: bool = False  # The run that logged it held it in float16, though the network says float32.
+    sample: Callable[[int], FloatArray] | None = None  # For one that was not seen but replayed: a sample of the band.
 
     def prints_as(self, expected: FloatArray, error: FloatArray) -> bool:
         """Whether an error is no more than the file's own rounding."""

@@ -29,6 +29,7 @@ from nndump.analysis.locate.impact import Impact
 from nndump.analysis.locate.mixups import find_mixup
 from nndump.analysis.locate.search import Budget
 from nndump.analysis.locate.segments import Segment, stored_info
+from nndump.analysis.locate.state import State, follow_state
 from nndump.analysis.locate.trial import Observation, Trial
 from nndump.analysis.tensors.metrics import absolute_error, measure
 from nndump.core import DataType, FloatArray, Graph, Network, Port, Problem, Request, StoredTensor, Tensor
@@ -50,6 +51,7 @@ class Survey:
     gaps: tuple[Problem, ...]
     unsupported: tuple[Problem, ...]  # One for each layer that replay cannot run.
     nan_warning: Problem | None  # Where the outputs' NaN or infinity begins, if no finding here says so.
+    state: State
 
 
 def survey(
@@ -64,7 +66,8 @@ def survey(
     assert network.graph is not None
     best: Survey | None = None
     for arithmetic in _arithmetics(network, in_float):
-        found = _Surveyor(network.graph, arithmetic, baseline).measure(requests, budget).explain(budget)
+        state = follow_state(network.graph, requests, arithmetic)
+        found = _Surveyor(network.graph, arithmetic, baseline, state).measure(requests, budget).explain(budget)
         if best is None or _unexplained(found) < _unexplained(best):
             best = found
         if not _unexplained(best):
@@ -101,7 +104,8 @@ def against_intended(
     found = replace(found, nan_warning=None) if impact.explains_nan else found
     if not impact.mended:
         return found
-    intended = _Surveyor(impact.mended, AnyBackend(), baseline).measure(requests, budget)
+    state = follow_state(impact.mended, requests, AnyBackend())
+    intended = _Surveyor(impact.mended, AnyBackend(), baseline, state).measure(requests, budget)
     if len(intended.outputs) != len(found.outputs) or intended.problems:
         return found
     changed = {layer.id for finding in impact.findings if (layer := culprit(finding))}
@@ -139,6 +143,7 @@ class _Surveyor:
     graph: Graph
     arithmetic: Arithmetic
     baseline: Baseline | None
+    state: State
     outputs: dict[TensorKey, Measured] = field(default_factory=dict)
     layers: dict[Port, MeasuredLayer] = field(default_factory=dict)
     doubts: dict[_Place, list[_Doubt]] = field(default_factory=lambda: defaultdict(list))
@@ -151,7 +156,10 @@ class _Surveyor:
     unsupported: dict[int, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.observe = lru_cache(maxsize=_STUDIED)(lambda request: Observation(self.graph, request, self.arithmetic))
+        self.observe = lru_cache(maxsize=_STUDIED)(self._observe)
+
+    def _observe(self, request: Request) -> Observation:
+        return Observation(self.graph, request, self.arithmetic, variables=self.state.found_by(request))
 
     def measure(self, requests: Sequence[Request], budget: Budget) -> "_Surveyor":
         for done, request in enumerate(requests):
@@ -160,6 +168,7 @@ class _Surveyor:
             unchecked = self._measure_layers(seen)
             self._measure_outputs(seen, unchecked)
             self.problems += seen.problems
+            self.unsupported |= seen.bypassed
             if seen.has_lost_inputs:
                 self.remarks.append(
                     remark("an input holds NaN or infinity, so what it reaches is checked only for equality.")
@@ -233,7 +242,8 @@ class _Surveyor:
             or (port.layer in unchecked and seen.is_logged(index))
         ):
             lacking = len(seen.inputs) < len(self.graph.inputs)
-            return Measured(NOT_COMPARED, note="an input is missing" if lacking else "a layer cannot be replayed")
+            cause = "the state is not known" if request in self.state.unknown else "a layer cannot be replayed"
+            return Measured(NOT_COMPARED, note="an input is missing" if lacking else cause)
         if (trial := seen.output_trial) and port in trial.observed:
             # Two outputs of one tensor have one trial, which saw only the first.
             own = trial if trial.observed[port] is tensor else trial.observing({port: tensor})
@@ -269,9 +279,10 @@ class _Surveyor:
             self.outputs,
             tuple(self.layers[port] for port in sorted(self.layers, key=lambda port: (order[port.layer], port.slot))),
             _merged(findings),
-            tuple(dict.fromkeys(self.problems + self.remarks)),
+            tuple(dict.fromkeys(self.problems + self.state.gaps + self.remarks)),
             tuple(Problem(f"{self.graph[i].label} cannot be replayed: {why}.") for i, why in self.unsupported.items()),
             remark(f"the output is not finite: {self.nan_trace}.") if unexplained_nan else None,
+            self.state,
         )
 
     def _explain(self, place: _Place, budget: Budget) -> list[Finding]:
@@ -302,6 +313,8 @@ class _Surveyor:
     def _trials(self, place: _Place, doubts: Sequence[_Doubt]) -> list[Trial]:
         """The trials again, for the few requests that show the error best. A warm-up's zeros show little."""
         telling = sorted(doubts, key=lambda doubt: (not doubt.failed, doubt.request.warmup, -doubt.error))[:_STUDIED]
+        if self.state.continued:  # A fault spoils the state too, so only its first request can be reproduced.
+            telling = list(doubts[:1])
         seen = [(self.observe(doubt.request), doubt.segment) for doubt in telling]
         trials = [one.layer_trial(segment) if place.logged else one.output_trial for one, segment in seen]
         return [trial for trial in trials if trial]

@@ -30,6 +30,9 @@ from nndump.replay.arithmetic import AnyBackend, Arithmetic
 from nndump.replay.executor import Replay, replay
 from nndump.replay.rounding import last_place
 
+Variables = Mapping[Port, ObservedTensor | None]
+"""The state that earlier requests left, None where it is not known. Empty for a request that begins afresh."""
+
 
 @dataclass(frozen=True, eq=False)
 class Trial:
@@ -130,6 +133,7 @@ class Trial:
             if jitter is None:
                 return [np.zeros(1)] * len(expected)
             given = {port: jitter.as_printed(source.values, source.digits) for port, source in self.given.items()}
+            given |= {port: source.sample(seed) for port, source in self.given.items() if source.sample}
             values = jitter.replay(layers, given, kernel_with(faults)).values
             pairs = zip(self.targets, expected, strict=True)
             return [self._distance(port, centre, values[port]) for port, centre in pairs]
@@ -202,6 +206,8 @@ class Observation:
     request: Request
     arithmetic: Arithmetic = field(default_factory=AnyBackend)
     problems: list[Problem] = field(default_factory=list)
+    variables: Variables = field(default_factory=dict)
+    bypassed: dict[int, str] = field(default_factory=dict)  # Layers that replay lacks, and `output_trial` goes round.
 
     def _read(self, stored: StoredTensor | None, port: Port, *, whole: bool = False) -> ObservedTensor | None:
         if stored is None:
@@ -243,14 +249,18 @@ class Observation:
 
     @cached_property
     def known(self) -> dict[Port, ObservedTensor]:
-        return self.inputs | self.logged
+        return self.given | self.logged
+
+    @cached_property
+    def given(self) -> dict[Port, ObservedTensor]:
+        """What the request begins with."""
+        return self.inputs | {port: tensor for port, tensor in self.variables.items() if tensor}
 
     @cached_property
     def replayed(self) -> Replay:
         """The whole network, from the request's inputs alone."""
-        return replay(
-            self.graph, {port: tensor.values for port, tensor in self.inputs.items()}, self.arithmetic.expected()
-        )
+        layers = (layer for layer in self.graph if Port(layer.id) not in self.variables)
+        return replay(layers, {port: tensor.values for port, tensor in self.given.items()}, self.arithmetic.expected())
 
     @property
     def values(self) -> Mapping[Port, FloatArray]:
@@ -284,11 +294,15 @@ class Observation:
 
     def layer_trial(self, segment: Segment) -> Trial:
         given = {port: self.known[port] for port in segment.sources if port in self.known}
+        if (port := segment.targets[0]) in self.variables:
+            # What a variable is seen to hold should be what the request before left in it.
+            given = {port: self.given[port]} if port in self.given else {}
+            segment = replace(segment, layers=(replace(self.graph[port.layer], inputs=(port,), weights={}),))
         observed = {port: self.known[port] for port in segment.targets}
         return Trial(segment, given, observed, self.arithmetic)
 
     def layer_segments(self) -> list[Segment]:
-        return cut(self.graph, self.known, self.logged)
+        return cut(self.graph, {*self.known, *self.variables}, self.logged)
 
     @cached_property
     def output_trial(self) -> Trial | None:
@@ -299,6 +313,27 @@ class Observation:
                 observed.setdefault(self.graph.outputs[index].inputs[0], tensor)
         if not observed:
             return None
-        needed = {layer.id for segment in cut(self.graph, self.inputs, observed) for layer in segment.layers}
+        trial = self._trial(self.given, observed)
+        if not trial.baseline.unsupported or not (resumed := self._resumed(trial, observed)):
+            return trial
+        self.bypassed |= trial.baseline.unsupported
+        return self._trial(self.given | resumed, {port: observed[port] for port in observed if port not in resumed})
+
+    def _trial(self, given: Mapping[Port, ObservedTensor], observed: Mapping[Port, ObservedTensor]) -> Trial:
+        segments = cut(self.graph, {*given, *self.variables}, observed)
+        needed = {layer.id for segment in segments for layer in segment.layers}
         segment = Segment(self.graph, tuple(layer for layer in self.graph if layer.id in needed), tuple(observed))
-        return Trial(segment, self.inputs, observed, self.arithmetic)
+        return Trial(segment, given, observed, self.arithmetic)
+
+    def _resumed(self, trial: Trial, outputs: Mapping[Port, ObservedTensor]) -> dict[Port, ObservedTensor]:
+        """The first tensors that were observed after a layer that replay lacks. It goes on from those."""
+        seen = self.logged | {port: tensor for port, tensor in outputs.items() if tensor.missing is None}
+        reached = set(trial.baseline.values)
+        resumed: dict[Port, ObservedTensor] = {}
+        for layer in trial.layers:
+            ports = {Port(layer.id, slot) for slot in range(len(layer.outputs))}
+            if layer.id in trial.baseline.unsupported or not reached.issuperset(layer.inputs):
+                ports &= seen.keys() - reached
+                resumed |= {port: seen[port] for port in ports}
+            reached |= ports
+        return resumed

@@ -35,19 +35,19 @@ def infer(op: Operator, *, resized: bool) -> Operator:
             return op
         op = replace(op, outputs=tuple(each.shaped(shape) for each, shape in zip(op.outputs, shapes, strict=True)))
     except NoCounterpart:
-        return replace(op, outputs=tuple(_left_open(each, op) for each in op.outputs))
+        return replace(op, outputs=tuple(_left_open(each, op, resized) for each in op.outputs))
     except IMPOSSIBLE:
         # There is no rule, or the parameters are wrong. For inputs as stored, the stored shape is the likeliest.
         settled = not resized and all(each.info.known_shape for each in operands(op))
-        return op if settled else replace(op, outputs=tuple(_left_open(each, op) for each in op.outputs))
+        return op if settled else replace(op, outputs=tuple(_left_open(each, op, resized) for each in op.outputs))
     return _evaluated(op)
 
 
-def _left_open(output: Operand, op: Operator) -> Operand:
+def _left_open(output: Operand, op: Operator, resized: bool) -> Operand:
     """For an output whose size may depend on the values in a request."""
     if output.signature:
         return output.shaped(tuple(None if size < 0 else size for size in output.signature))
-    if output.info.scalar or all(each.info.known_shape for each in operands(op)):
+    if output.info.scalar or (not resized and all(each.info.known_shape for each in operands(op))):
         return output
     return output.shaped((None,) * output.rank)
 

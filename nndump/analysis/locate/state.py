@@ -1,0 +1,168 @@
+"""Tells whether a network carried its state from request to request, or reset it. An application may do either."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+
+import numpy as np
+
+from nndump.analysis import thresholds
+from nndump.analysis.evidence import Cause, FaultId, Finding, remark
+from nndump.analysis.locate.segments import ObservedTensor, cut
+from nndump.analysis.locate.trial import Observation, Variables
+from nndump.core import FloatArray, Graph, Port, Problem, Request
+from nndump.core.wording import numbered
+from nndump.replay.arithmetic import Arithmetic
+from nndump.replay.executor import correct, replay
+from nndump.replay.rounding import rms
+from nndump.replay.state import carried, kept
+
+Values = dict[Port, FloatArray]
+
+
+class _History:
+    """Requests that follow each other, from the one at `start`, which began afresh.
+
+    The device's state strays from replay's as its outputs do, so each sample of the band carries a state of its own.
+    """
+
+    def __init__(self, graph: Graph, arithmetic: Arithmetic, requests: Sequence[Request], start: int = 0) -> None:
+        self._requests, self._start = requests, start
+        self._graph, self._arithmetic, self._kept = graph, arithmetic, kept(graph)
+        # Only the latest state of each sample is held, since there may be thousands of requests.
+        self._latest: dict[int | None, tuple[int, Values]] = {}
+
+    def variables(self, position: int) -> Variables:
+        """What the request at this position finds."""
+        if position == self._start:
+            return {}
+        found = self._before(position, None)
+        sampled = {port: partial(self._sample, position, port) for port in found}
+        return {
+            port: ObservedTensor(found[port], sample=sampled[port]) if port in found else None for port in self._kept
+        }
+
+    def _sample(self, position: int, port: Port, seed: int) -> FloatArray:
+        return self._before(position, seed)[port]
+
+    def _before(self, position: int, seed: int | None) -> Values:
+        done, found = self._latest.get(seed, (self._start, {}))
+        for index in range(done if done <= position else self._start, position):
+            found = self._after(self._requests[index], None if index == self._start else found, seed)
+        self._latest[seed] = position, found
+        return found
+
+    def _after(self, request: Request, found: Values | None, seed: int | None) -> Values:
+        """From the request's layer values where it has them, so that an error before those is not carried on."""
+        known = Observation(self._graph, request).known
+        given = (found or {}) | {port: tensor.values for port, tensor in known.items()}
+        segments = cut(self._graph, {*known, *(() if found is None else self._kept)}, self._kept.values())
+        layers = [layer for segment in segments for layer in segment.layers]
+        jitter = None if seed is None else self._arithmetic.sample(seed)
+        if jitter is None:
+            return carried(self._graph, replay(layers, given, self._arithmetic.expected()).values)
+        given |= {port: jitter.as_printed(tensor.values, tensor.digits) for port, tensor in known.items()}
+        return carried(self._graph, jitter.replay(layers, given, correct).values)
+
+
+@dataclass
+class State:
+    """How each request of a network began."""
+
+    continued: dict[Request, Callable[[], Variables]] = field(default_factory=dict)
+    unknown: dict[Request, Variables] = field(default_factory=dict)  # All others began afresh.
+    gaps: list[Problem] = field(default_factory=list)
+
+    def found_by(self, request: Request) -> Variables:
+        return self.continued[request]() if request in self.continued else self.unknown.get(request, {})
+
+
+def follow_state(graph: Graph, requests: Sequence[Request], arithmetic: Arithmetic) -> State:
+    """Each request is taken to have the habit that all together are nearer to, unless only the other one fits it."""
+    if not requests or not kept(graph):
+        return State()
+    observe = partial(Observation, graph, arithmetic=arithmetic)
+    history = _History(graph, arithmetic, requests)
+    afresh = [_error(observe(request)) for request in requests]
+    going_on = list(afresh)
+    for position, request in enumerate(requests):
+        if None not in (variables := history.variables(position)).values():
+            going_on[position] = _error(observe(request, variables=variables))
+    carries = sum(going_on) < sum(afresh)
+    nearer = (request for request, *errors in zip(requests, afresh, going_on, strict=True) if _is_nearer(*errors))
+    # What a request that was not captured left cannot be known. It does not matter once a reset has been seen.
+    resets = cache(lambda: not carries and any(not _is_wrong(observe(request)) for request in nearer))
+
+    state, after_gap = State(), False
+    for position, request in enumerate(requests):
+        after_gap |= (request.number or 1) > 1 + ((requests[position - 1].number or 0) if position else 0)
+        earlier = partial(history.variables, position)
+        fresh, continued = observe(request), observe(request, variables=earlier())
+        usual, other = (continued, fresh) if carries else (fresh, continued)
+        if None in continued.variables.values():
+            after_gap = True
+        elif _is_nearer(_error(other), _error(usual)) and _is_wrong(usual) and not _is_wrong(other):
+            usual = other
+        if state.unknown or None in usual.variables.values() or (after_gap and _is_wrong(usual) and not resets()):
+            state.unknown[request] = dict.fromkeys(kept(graph))
+        elif usual.variables:
+            state.continued[request] = earlier
+        else:
+            history = _History(graph, arithmetic, requests, position)
+    state.gaps += _said(state, requests, told=afresh != going_on)
+    return state
+
+
+def _is_nearer(error: float, other: float) -> bool:
+    return error * thresholds.STATE_NEARER < other
+
+
+def _error(seen: Observation) -> float:
+    """Of all that was observed, each tensor against its own size."""
+    ends = {seen.graph.outputs[index].inputs[0]: tensor for index, tensor in seen.outputs.items()}
+    total = 0.0
+    for port, tensor in (seen.logged | ends).items():
+        expected = seen.replayed.values.get(port)
+        if expected is not None and expected.shape == tensor.values.shape and tensor.missing is None:
+            with np.errstate(invalid="ignore"):
+                total += rms(expected - tensor.values) / (rms(tensor.values) or 1.0)
+    return total
+
+
+def _is_wrong(seen: Observation) -> bool:
+    trials = (*map(seen.layer_trial, seen.layer_segments()), seen.output_trial)
+    return any(trial.wrong for trial in trials if trial)
+
+
+def _named(requests: Iterable[Request]) -> str:
+    return numbered("request", [request.number or 0 for request in requests])
+
+
+def _said(state: State, requests: Sequence[Request], *, told: bool) -> Iterator[Problem]:
+    reset = [request for request in requests[1:] if request not in state.continued and request not in state.unknown]
+    if reset and state.continued:
+        habits = f"carried into {_named(state.continued)}, but reset before {_named(reset)}"
+        yield Problem(f"the state was {habits}; that is right only if the application asked for it.")
+    elif state.continued:
+        yield remark("the state was carried from request to request.")
+    elif told and reset and not state.unknown:
+        yield remark("the state was reset before each request.")
+    elif not state.unknown:
+        yield remark("the network keeps state, and each request is taken to begin with the model's initial values.")
+    if state.unknown:
+        cause = "an earlier request is missing or cannot be replayed"
+        yield Problem(
+            f"the state in {_named(state.unknown)} is not known, as {cause}; capture them all from the first."
+        )
+
+
+def other_habit(reference: State, candidate: State, pairs: Sequence[tuple[Request, Request]]) -> Finding | None:
+    """Two sides that each follow from their network still differ if only one of them carries its state."""
+    known = [pair for pair in pairs if pair[0] not in reference.unknown and pair[1] not in candidate.unknown]
+    apart = [ours for theirs, ours in known if (ours in candidate.continued) != (theirs in reference.continued)]
+    if not apart:
+        return None
+    carrier, other = ("candidate", "reference") if apart[0] in candidate.continued else ("reference", "candidate")
+    evidence = f"the {carrier} carries its state from one request to the next, where the {other} resets it"
+    numbers = tuple(ours.number for ours in apart)
+    return Finding(Cause.INPUT, evidence, requests=numbers, fault=FaultId("state", (carrier,)))
