@@ -70,6 +70,23 @@ class FaultId(NamedTuple):
     values: tuple[object, ...] = ()
 
 
+class Located(StrEnum):
+    """What showed the layer of a finding."""
+
+    LAYER_VALUES = "layer_values"  # Its own output was seen to be wrong, and its inputs were seen too.
+    REPLAY = "replay"  # Its values were not seen: a mistake there reproduces what was.
+    MODELS = "models"  # The two networks differ there.
+    DEVICE = "device"  # It was run apart from the others.
+
+
+class Site(NamedTuple):
+    """The tensor in which a finding's error was measured: a dump, a layer's output, or else the blamed layer's."""
+
+    name: str = ""
+    layer: Layer | None = None
+    slot: int = 0
+
+
 @dataclass(frozen=True)
 class Finding:
     """One origin of error, over all requests."""
@@ -86,6 +103,13 @@ class Finding:
     candidates: tuple["Finding", ...] = ()  # Explanations that fit equally well, when none can be blamed.
     fault: FaultId | None = field(default=None, repr=False, compare=False)  # None if it is unexplained.
     outputs: frozenset[int] = field(default=frozenset(), repr=False, compare=False)  # Those that it spoils.
+    located_by: Located | None = None
+    error_in: Site | None = field(default=None, repr=False, compare=False)
+    faults_in_error: int = 1  # Findings that share `error_before`, this one included.
+    error_after_all: float | None = None  # With all of those undone, if there are several.
+    later_faults: tuple[LayerRef, ...] = field(default=(), repr=False)  # Blamed layers that its error reaches.
+    between: tuple[tuple[Layer, Layer], ...] = field(default=(), repr=False, compare=False)
+    """Where a missing layer belongs: each layer of the candidate that should feed it, with one that should read it."""
 
 
 def culprit(finding: Finding) -> Layer | None:
@@ -165,6 +189,7 @@ class Measured:
     candidate: StoredTensor | None = None
     atol_suffices: bool = False  # With `metrics.passing_atol`, it would be within the tolerance.
     lacks_scale: bool = False  # One side's units are not known.
+    clipped: int = 0  # Values that were clipped to the other side's quantized range before they were compared.
 
     @property
     def differs(self) -> bool:
@@ -188,6 +213,8 @@ class MeasuredLayer:
     step: float | None = None
     values: Callable[[], tuple[FloatArray, FloatArray]] | None = None
     blamed: bool = False  # A finding begins here, though perhaps inside the band.
+    clipped: int = 0
+    by_request: tuple["MeasuredLayer", ...] = ()
 
 
 def remark(message: str) -> Problem:

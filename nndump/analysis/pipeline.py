@@ -106,7 +106,8 @@ def _comparison(
     command: str, reference: Path | None, candidate: Path, results: list[NetworkResult], gaps: list[Problem]
 ) -> Comparison:
     notes = tuple(gap.message for gap in gaps)
-    return Comparison(command, reference, candidate, tuple(results), notes, any(gap.blocking for gap in gaps))
+    blocking = tuple(gap.message for gap in gaps if gap.blocking)
+    return Comparison(command, reference, candidate, tuple(results), notes, bool(blocking), blocking)
 
 
 def _is_one_tensor(capture: Capture) -> bool:

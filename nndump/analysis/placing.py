@@ -2,7 +2,7 @@
 
 import math
 
-from nndump.analysis.results import LayerRef, LayerResult, NetworkResult, TensorResult
+from nndump.analysis.results import LayerRef, LayerResult, NetworkResult, Role, TensorResult
 from nndump.analysis.timing.results import LayerTime, Timing
 from nndump.core import Graph, Layer
 from nndump.core.graph import MOVES
@@ -18,6 +18,27 @@ def drawn_layer(network: NetworkResult, layer: LayerRef | None) -> Layer | None:
         return network.graph[side.id] if side else None
     except KeyError:
         return None
+
+
+def telling_request(network: NetworkResult) -> int | None:
+    """The request to show first: the one in which the first faulty layer is worst, or else the worst output."""
+    kept = {row.request for layer in network.layers for row in layer.by_request}
+    faulty = [layer.request for layer in network.layers if layer.verdict.exit_code]
+    tensors = sorted(network.tensors, key=by_severity)
+    requests = [*faulty, *(tensor.request for tensor in tensors), *kept]
+    return next((request for request in requests if request in kept or not kept), None)
+
+
+def by_severity(tensor: TensorResult) -> tuple[int, bool, float]:
+    """A sort key: the worst first, and among those that pass, outputs before inputs."""
+    harmless_input = tensor.role is Role.INPUT and not tensor.verdict.exit_code
+    return -tensor.verdict.severity, harmless_input, -(tensor_error(tensor) or 0)
+
+
+def in_request(layer: LayerResult, request: int | None) -> LayerResult:
+    """The layer's figures in this request, unless it has none there, or a fault that does not show there."""
+    row = next((row for row in layer.by_request if row.request == request), layer)
+    return layer if layer.verdict.exit_code and row.verdict is not layer.verdict else row
 
 
 def bound_layers(graph: Graph) -> dict[str, Layer]:

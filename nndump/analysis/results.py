@@ -1,12 +1,23 @@
 """What `diff` and `check` return. Built once from the evidence and the decision, and never read back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from nndump.analysis.evidence import Cause, Evidence, Finding, LayerRef, MeasuredLayer, Metrics, Role, TensorKey
-from nndump.analysis.verdict import Decision, Ruling, Verdict, overall
-from nndump.core import FloatArray, Graph, Network, Request, StoredTensor
+from nndump.analysis.evidence import (
+    Cause,
+    Evidence,
+    Finding,
+    LayerRef,
+    Located,
+    MeasuredLayer,
+    Metrics,
+    Role,
+    TensorKey,
+)
+from nndump.analysis.inheritance import heirs_of, inherited_by, origins_by_row, with_heirs
+from nndump.analysis.verdict import Decision, Ruling, Verdict, layer_verdict, overall
+from nndump.core import FloatArray, Graph, Network, Problem, Request, StoredTensor
 
 __all__ = [
     "Cause",
@@ -14,6 +25,7 @@ __all__ = [
     "Finding",
     "LayerRef",
     "LayerResult",
+    "Located",
     "Metrics",
     "NetworkResult",
     "Role",
@@ -35,6 +47,7 @@ class TensorResult:
     reference: StoredTensor | None = field(default=None, repr=False, compare=False)
     candidate: StoredTensor | None = field(default=None, repr=False, compare=False)
     role: Role = field(default=Role.LOOSE, repr=False, compare=False)
+    clipped: int = 0  # Values of an input that were clipped to the other side's quantized range before comparing.
 
 
 @dataclass(frozen=True)
@@ -52,6 +65,10 @@ class LayerResult:
     step: float | None = None  # The quantization step, if there is one.
     values: Callable[[], tuple[FloatArray, FloatArray]] | None = field(default=None, repr=False, compare=False)
     """Reads (expected, actual) afresh: the two sides of the accumulated error."""
+    clipped: int = 0  # Expected values that the layer's quantized range cannot hold. They were clipped to it.
+    inherits_from: tuple[Finding, ...] = field(default=(), repr=False, compare=False)
+    by_request: tuple["LayerResult", ...] = field(default=(), repr=False, compare=False)
+    """The same layer in each of the network's worst few requests."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +87,9 @@ class NetworkResult:
     lacks_data: bool = False  # Something is missing or untrusted, so the verdict is at best `incomplete`.
     replayed: bool = False  # Replay decided for some tensor, and not the tolerance.
     passing_atol: float | None = None  # The least `atol` with which a difference would pass, if any would.
+    blocking: tuple[str, ...] = ()  # The warnings that stand in the way of a pass.
+    heirs: Mapping[int, tuple[Finding, ...]] = field(default_factory=dict, repr=False, compare=False)
+    """By the id of a layer in `graph`, measured or not: the findings whose error reaches it."""
 
     @property
     def graph(self) -> Graph | None:
@@ -87,6 +107,7 @@ class Comparison:
     networks: tuple[NetworkResult, ...] = ()
     notes: tuple[str, ...] = ()  # Warnings of no one network.
     lacks_data: bool = False
+    blocking: tuple[str, ...] = ()  # The notes that stand in the way of a pass.
 
     @property
     def verdict(self) -> Verdict:
@@ -107,38 +128,48 @@ class Comparison:
 
 def network_result(evidence: Evidence, decision: Decision) -> NetworkResult:
     network = evidence.candidate.id if evidence.candidate else None
+    findings = with_heirs(evidence, [replace(finding, network=network) for finding in decision.findings])
+    heirs = heirs_of(evidence, findings)
+    gaps = _said_once(evidence)
     return NetworkResult(
         evidence.reference,
         evidence.candidate,
         decision.verdict,
         decision.rule,
         tuple(_tensor_result(network, key, ruling) for key, ruling in decision.tensors.items()),
-        tuple(replace(finding, network=network) for finding in decision.findings),
-        tuple(map(_layer_result, evidence.layers, decision.layers)),
-        (*_said_once(evidence), *decision.remarks),
+        findings,
+        tuple(map(_layer_result, evidence.layers, decision.layers, origins_by_row(evidence, findings, heirs))),
+        (*dict.fromkeys(gap.message for gap in gaps), *decision.remarks),
         evidence.requests,
         decision.lacks_data,
         replayed=bool(evidence.by_replay) and not evidence.tolerance_decides,
         passing_atol=_passing_atol(decision),
+        blocking=tuple(dict.fromkeys(gap.message for gap in gaps if gap.blocking)),
+        heirs=heirs,
     )
 
 
 def _tensor_result(network: int | None, key: TensorKey, ruling: Ruling) -> TensorResult:
     verdict, measured = ruling
     found = (measured.metrics, measured.note, measured.rule, measured.reference, measured.candidate)
-    return TensorResult(network, key.request, key.name, verdict, *found, key.role)
+    return TensorResult(network, key.request, key.name, verdict, *found, key.role, measured.clipped)
 
 
-def _layer_result(layer: MeasuredLayer, verdict: Verdict) -> LayerResult:
-    figures = (layer.local_error, layer.accumulated_error, layer.band, layer.signal, layer.step)
-    return LayerResult(layer.layer, layer.slot, layer.request, verdict, *figures, layer.values)
+def _layer_result(layer: MeasuredLayer, verdict: Verdict, origins: tuple[Finding, ...]) -> LayerResult:
+    def result(row: MeasuredLayer, verdict: Verdict) -> LayerResult:
+        figures = (row.local_error, row.accumulated_error, row.band, row.signal, row.step)
+        more = (row.values, row.clipped, inherited_by(row, origins))
+        return LayerResult(layer.layer, layer.slot, row.request, verdict, *figures, *more)
+
+    each = (replace(row, blamed=layer.blamed and row.agreement.unequal) for row in layer.by_request)
+    return replace(result(layer, verdict), by_request=tuple(result(row, layer_verdict(row)) for row in each))
 
 
-def _said_once(evidence: Evidence) -> list[str]:
+def _said_once(evidence: Evidence) -> list[Problem]:
     """Whatever opens a damaged file comes upon the damage anew, but the scan has reported it."""
     scanned = {problem for side in (evidence.reference, evidence.candidate) if side for problem in side.problems}
     damaged = {path for problem in scanned if problem.blocking for path in (problem.path, *problem.other_paths) if path}
-    return list(dict.fromkeys(gap.message for gap in evidence.gaps if gap in scanned or gap.path not in damaged))
+    return [gap for gap in evidence.gaps if gap in scanned or gap.path not in damaged]
 
 
 def _passing_atol(decision: Decision) -> float | None:

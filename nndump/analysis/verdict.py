@@ -86,7 +86,7 @@ def decide(evidence: Evidence) -> Decision:
             )
             findings = evidence.value_findings
 
-    layers = tuple(map(_layer, evidence.layers))
+    layers = tuple(map(layer_verdict, evidence.layers))
     parts = [ruling.verdict for ruling in tensors.values()]
     if not evidence.graph:
         parts += layers  # They were compared with the reference's, as any other tensor is.
@@ -103,7 +103,7 @@ def _of(agreement: Agreement) -> Verdict:
     return Verdict.NOISE if agreement.unequal else Verdict.SAME
 
 
-def _layer(layer: MeasuredLayer) -> Verdict:
+def layer_verdict(layer: MeasuredLayer) -> Verdict:
     return Verdict.DIFFERENT if layer.blamed else _of(layer.agreement)
 
 

@@ -9,9 +9,10 @@ from rich.text import Text
 
 from nndump.analysis.results import Comparison, NetworkResult, Verdict
 from nndump.core.wording import count
+from nndump.report.basis import basis
 from nndump.report.comparison_tables import STYLES, layer_table, tensor_table
 from nndump.report.comparison_words import details, figure, reassurance, statement, subject
-from nndump.report.terminal import text
+from nndump.report.terminal import labelled, text
 
 _WIDTH = 100
 _MOST_FINDINGS = 8
@@ -28,7 +29,7 @@ def comparison_text(comparison: Comparison, *, verbose: bool = False) -> Rendera
         blocks.append(_headline(comparison.verdict, f"{what} {outcome}; the warnings say more"))
     for result in shown:
         blocks += [""] * bool(blocks)
-        blocks += [_headline(result.verdict, subject(result)), _indented(Group(*_body(result, verbose)))]
+        blocks += [_headline(result.verdict, subject(result)), _indented(Group(*_body(result, comparison, verbose)))]
     if rest := worst_first[len(shown) :]:
         blocks += [
             "",
@@ -45,7 +46,7 @@ def _indented(renderable: RenderableType) -> RenderableType:
     return Padding(renderable, (0, 0, 0, 2), expand=False)
 
 
-def _body(result: NetworkResult, verbose: bool) -> Iterator[RenderableType]:
+def _body(result: NetworkResult, comparison: Comparison, verbose: bool) -> Iterator[RenderableType]:
     findings = result.findings if verbose else result.findings[:_MOST_FINDINGS]
     for index, finding in enumerate(findings):
         yield from [""] * bool(index)
@@ -57,6 +58,9 @@ def _body(result: NetworkResult, verbose: bool) -> Iterator[RenderableType]:
         yield text(reassurance(result))
     if result.rule and result.verdict in (Verdict.NOISE, Verdict.DIFFERENT):
         yield text(f"Decided by {result.rule}.{_what_would_pass(result)}", "dim")
+    if rows := basis(result, comparison):
+        yield ""
+        yield labelled(rows)
     for section in (tensor_table, layer_table):
         if lines := list(section(result, verbose=verbose)):
             yield from ["", *lines]

@@ -3,6 +3,7 @@
 from dataclasses import fields
 
 from nndump.analysis.results import Comparison, Finding, LayerRef, LayerResult, Metrics, NetworkResult, TensorResult
+from nndump.report.comparison_words import layer_name
 
 Document = dict[str, object]
 
@@ -43,9 +44,22 @@ def finding_json(finding: Finding) -> Document:
         "error_before": finding.error_before,
         "error_after": finding.error_after,
         "unit": finding.unit,
+        "error_in": _site(finding),
+        "faults_in_error": finding.faults_in_error,
+        "error_after_all": finding.error_after_all,
+        "located_by": finding.located_by,
         "inherited": finding.inherited,
         "candidates": [finding_json(other) for other in finding.candidates],
     }
+
+
+def _site(finding: Finding) -> str | None:
+    site = finding.error_in
+    if site is None:
+        return None
+    if site.layer:
+        return site.layer.label
+    return site.name or (layer_name(finding.layer) if finding.layer else None)
 
 
 def _layer(layer: LayerRef) -> Document:
@@ -77,4 +91,6 @@ def _layer_row(network: NetworkResult, row: LayerResult) -> Document:
         "band": row.band,
         "signal": row.signal,
         "step": row.step,
+        "clipped": row.clipped,
+        "inherits_from": [origin.layer and _layer(origin.layer) for origin in row.inherits_from],
     }

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import RenderableType
 
+from nndump.analysis.placing import in_request, telling_request
 from nndump.analysis.results import LayerResult, NetworkResult, Role, TensorResult, Verdict
 from nndump.core.wording import bracketed, count, shortened, some
-from nndump.report.comparison_words import figure, layer_name, request_words
+from nndump.report.comparison_words import figure, layer_name, layer_status, request_words
 from nndump.report.terminal import filled_table, text
 
 STYLES = {Verdict.SAME: "green", Verdict.NOISE: "green", Verdict.INCOMPLETE: "yellow", Verdict.DIFFERENT: "red"}
@@ -85,6 +86,8 @@ def _footnotes(shown: Sequence[TensorResult], result: NetworkResult) -> Iterator
 def _notes(row: TensorResult) -> Iterator[str]:
     if row.note:
         yield row.note
+    if row.clipped:
+        yield "values outside the quantized range were clipped to it before they were compared"
     if not (metrics := row.metrics):
         return
     if metrics.missing and not row.note:
@@ -102,7 +105,8 @@ def _non_finite(nan: int, inf: int) -> str:
 
 
 def layer_table(result: NetworkResult, *, verbose: bool) -> Iterator[RenderableType]:
-    rows = list(result.layers)
+    request = telling_request(result)
+    rows = [in_request(layer, request) for layer in result.layers]
     if not rows:
         return
     shown = list(range(len(rows))) if verbose else _notable_layers(result)
@@ -110,11 +114,12 @@ def layer_table(result: NetworkResult, *, verbose: bool) -> Iterator[RenderableT
         if result.candidate:
             yield text(f"No logged layer is at fault; --verbose lists all {len(rows):,}.", "dim")
         return
-    titles = ["layer", "verdict", ">local error", ">noise band", ">accumulated", ">signal", ">step"]
+    title = f"layer, in {request_words([request], result)}" if request is not None else "layer"
+    titles = [title, "verdict", ">local error", ">noise band", ">accumulated", ">signal", ">step"]
     cells = []
     for before, index in zip([-1, *shown], shown, strict=False):
         cells += _gap(index - before - 1, len(titles))
-        cells.append(_layer_cells(rows[index]))
+        cells.append(_layer_cells(rows[index], result, request, verbose=verbose))
     yield filled_table(titles, cells + _gap(len(rows) - shown[-1] - 1, len(titles)))
     if any(row.local_error is not None for row in rows):
         yield text(
@@ -122,6 +127,8 @@ def layer_table(result: NetworkResult, *, verbose: bool) -> Iterator[RenderableT
         )
     elif any(row.accumulated_error is not None for row in rows):
         yield text("Errors are RMS, against the reference's layer.", "dim")
+    if clipped := [layer_name(rows[index].layer) for index in shown if rows[index].clipped]:
+        yield text(f"For {some(clipped)}, the reference was clipped to the quantized range first.", "dim")
 
 
 def _notable_layers(result: NetworkResult) -> list[int]:
@@ -129,6 +136,8 @@ def _notable_layers(result: NetworkResult) -> list[int]:
     rows = result.layers
     blamed = {(finding.layer.candidate_guid, finding.layer.name) for finding in result.findings if finding.layer}
     first = [at for at, row in enumerate(rows) if (row.layer.candidate_guid, row.layer.name) in blamed]
+    readers = [reader for finding in result.findings for _, reader in finding.between]
+    first += [at for at, row in enumerate(rows) if row.layer.candidate in readers]
     failing = [
         at
         for verdict in (Verdict.DIFFERENT, Verdict.INCOMPLETE)
@@ -140,10 +149,13 @@ def _notable_layers(result: NetworkResult) -> list[int]:
     return sorted({*chosen, len(rows) - 1}) if chosen else []
 
 
-def _layer_cells(row: LayerResult) -> list[object]:
+def _layer_cells(row: LayerResult, result: NetworkResult, request: int | None, *, verbose: bool) -> list[object]:
     name = layer_name(row.layer).removeprefix("layer ") + (f" slot {row.slot}" if row.slot else "")
-    errors = (row.local_error, row.band, row.accumulated_error, row.signal, row.step)
-    return [shortened(name, _LONGEST_NAME), text(row.verdict, STYLES[row.verdict]), *map(figure, errors)]
+    errors = (row.local_error, row.band, row.accumulated_error, row.signal, row.step if verbose else None)
+    status = layer_status(row)
+    style = "" if row.inherits_from and status != row.verdict else STYLES[row.verdict]
+    elsewhere = f", in {request_words([row.request], result)}" if row.request not in (request, None) else ""
+    return [shortened(name, _LONGEST_NAME) + elsewhere, text(status, style), *map(figure, errors)]
 
 
 def _gap(skipped: int, width: int) -> list[list[object]]:

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from nndump.analysis.results import Cause, Finding, LayerRef, NetworkResult, Role, Verdict
+from nndump.analysis.results import Cause, Finding, LayerRef, LayerResult, NetworkResult, Role, Verdict
 from nndump.core import Layer
 from nndump.core.ops import spec
 from nndump.core.wording import count, ranges, some
@@ -70,15 +70,14 @@ def statement(finding: Finding) -> str:
         sentence = f"{layer_name(layer)}{_traits(layer.candidate or layer.reference)}: {evidence}"
     else:
         sentence = f"the inputs already differ: {evidence}" if finding.cause is Cause.INPUT else evidence
-    return f"{sentence[:1].upper()}{sentence[1:]}."
+    return f"{capitalized(sentence)}."
 
 
 def details(finding: Finding, result: NetworkResult, *, verbose: bool) -> Iterator[str]:
     """The proof and the reach of a finding, a sentence at a time."""
-    yield from _proof(finding, result)
-    if finding.inherited:
-        heirs = f"{finding.inherited:,} layers after it only inherit"
-        yield f"The {heirs if finding.inherited > 1 else 'layer after it only inherits'} the error."
+    yield from _namesake(finding, result)
+    yield from _proof(finding)
+    yield from _reach(finding, result)
     everywhere = {tensor.request for tensor in result.tensors} - {0} <= set(finding.requests)
     if not everywhere and (which := request_words(finding.requests, result)):
         yield f"Seen in {which}."
@@ -88,19 +87,90 @@ def details(finding: Finding, result: NetworkResult, *, verbose: bool) -> Iterat
         yield f"- and {len(finding.candidates) - len(shown):,} more, which --verbose lists."
 
 
-def _proof(finding: Finding, result: NetworkResult) -> Iterator[str]:
-    """Faults that spoil one output are measured and undone together, so the last of them speaks for all."""
-    before, after = finding.error_before, finding.error_after
+def _proof(finding: Finding) -> Iterator[str]:
+    before, alone, together = finding.error_before, finding.error_after, finding.error_after_all
     if before is None or not math.isfinite(before) or finding.cause is Cause.NON_FINITE:
         return
-    if after is None:
-        yield f"The largest error is {_amount(before, finding.unit)}."
+    error, size = f"the largest error{_site(finding)}", _amount(before, finding.unit)
+    if together is not None and together < before:
+        undone = "both faults" if finding.faults_in_error == 2 else f"all {finding.faults_in_error:,} faults"
+        left = "" if alone is None else f" With only this one undone, it is {_amount(alone, finding.unit)}."
+        yield f"With {undone} undone, {error} falls from {size} to {figure(together)}.{left}"
+    elif alone is not None and alone < before:
+        yield f"With that undone, {error} falls from {size} to {figure(alone)}."
+    else:
+        yield f"{capitalized(error)} is {size}."
+
+
+def _site(finding: Finding) -> str:
+    """Which tensor a finding's figures are of. A layer's error is measured from its own inputs."""
+    site = finding.error_in
+    if site is None:
+        return ""
+    if site.name:
+        return f" in {site.name}"
+    if site.layer is None:
+        return " in its output"
+    output = f"output {site.slot}" if len(site.layer.outputs) > 1 else "the output"
+    if finding.layer and site.layer in (finding.layer.candidate, finding.layer.reference):
+        return f" that it adds to {output}" if len(site.layer.outputs) > 1 else " that it adds"
+    return (
+        f" that it adds to {output} of {site.layer.label}" if finding.layer else f" in {output} of {site.layer.label}"
+    )
+
+
+def _reach(finding: Finding, result: NetworkResult) -> Iterator[str]:
+    later = finding.later_faults
+    if later:
+        own = "has a fault of its own" if len(later) == 1 else "have faults of their own"
+        yield f"After it, {some(map(layer_name, later))} {own}."
+    if not finding.inherited:
         return
-    joint = [one for one in result.findings if one.layer and (one.error_before, one.error_after) == (before, after)]
-    joint = joint if finding.layer and joint else [finding]
-    if after < before and finding.layer == joint[-1].layer:
-        undone = {1: "that", 2: "both"}.get(len(joint), f"all {len(joint):,}")
-        yield f"With {undone} undone, the error falls from {_amount(before, finding.unit)} to {figure(after)}."
+    many = finding.inherited > 1
+    layers = f"The {'other ' * bool(later)}{f'{finding.inherited:,} layers' if many else 'layer'} after it"
+    if not result.layers:
+        yield f"{layers} {'were' if many else 'was'} not measured."
+    else:
+        yield f"{layers} only {'inherit' if many else 'inherits'} {'error' if later else 'the error'}."
+
+
+def _namesake(finding: Finding, result: NetworkResult) -> Iterator[str]:
+    """Each side numbers its own layers, so the number of a missing one is often that of another in the candidate."""
+    missing = finding.layer.reference if finding.layer and not finding.layer.candidate else None
+    graph = result.candidate and result.candidate.graph
+    if missing and missing.number is not None and any(layer.number == missing.number for layer in graph or ()):
+        yield f"The candidate's #{missing.number} is another layer."
+
+
+def short_name(finding: Finding) -> str:
+    """Where an error comes from, for a table's cell: `#29`, `the missing layer` or `the input`."""
+    ref = finding.layer
+    if ref is None:
+        return "the input"
+    if finding.cause is Cause.MISSING_LAYER and not ref.candidate:
+        return "the missing layer"
+    layer = ref.candidate or ref.reference
+    number = layer.number if layer else ref.candidate_guid
+    return layer_name(ref) if number is None else f"#{number}"
+
+
+def inheritance(origins: Iterable[Finding]) -> str:
+    """`inherits from #29`."""
+    return f"inherits from {some(dict.fromkeys(map(short_name, origins)))}"
+
+
+def layer_status(row: LayerResult) -> str:
+    """A layer's verdict is about its own error. This also tells a layer that holds others' error from a clean one."""
+    has_own_fault = row.verdict is Verdict.DIFFERENT and row.local_error is not None
+    if row.inherits_from and not has_own_fault:
+        return inheritance(row.inherits_from)
+    if row.verdict is Verdict.SAME and row.local_error is not None and (row.accumulated_error or 0) > row.local_error:
+        return "adds no error"
+    return row.verdict
+
+
+def capitalized(words: str) -> str:
+    return words[:1].upper() + words[1:]
 
 
 def reassurance(result: NetworkResult) -> str:

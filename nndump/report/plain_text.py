@@ -17,6 +17,8 @@ def headline(comparison: Comparison) -> str:
         return "The outputs are in another order."
     if findings and all(finding.cause is Cause.STALE for finding in findings):
         return "The output is that of an earlier request."
+    if len(findings) == 1 and findings[0].between:
+        return f"A layer is missing after {findings[0].between[0][0].label}."
     if origins := list(dict.fromkeys((one.network, layer_name(ref)) for one in findings if (ref := blamed(one)))):
         return f"The error starts at {origins[0][1] if len(origins) == 1 else count(len(origins), 'layer')}."
     wrong = sum(tensor.verdict is Verdict.DIFFERENT for tensor in comparison.tensors)

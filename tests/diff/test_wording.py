@@ -44,11 +44,11 @@ def test_swapped_outputs_blame_no_layer():
     assert "#7" not in plain_report(result)
 
 
-def test_faults_that_were_undone_together_share_one_proof():
-    first = Finding(Cause.WEIGHTS, "bias is dropped", LAYER, error_before=9, error_after=0, unit="steps")
-    report = plain_report(different(first, replace(first, layer=LayerRef("Convolution2d", "", 2, 2))))
-    assert report.count("undone") == 1
-    assert report.endswith("With both undone, the error falls from 9 steps to 0.")
+def test_a_fault_does_not_claim_what_undoing_two_does():
+    first = Finding(Cause.WEIGHTS, "bias is dropped", LAYER, error_before=9, error_after=4, unit="steps")
+    report = plain_report(different(replace(first, faults_in_error=2, error_after_all=0)))
+    assert "With both faults undone, the largest error falls from 9 steps to 0." in report
+    assert report.endswith("With only this one undone, it is 4 steps.")
 
 
 def test_a_pass_says_that_the_output_is_nan(tmp_path):

@@ -46,6 +46,7 @@ ROOMS = [
     "pairing",
     "locate",
     "verdict",
+    "inheritance",
     "results",
     "pipeline",
 ]

@@ -176,13 +176,16 @@ FIELDS = {
 
 COMPARISON_ROWS = {
     "networks": "reference candidate verdict rule requests",
-    "findings": "cause evidence layer network requests error_before error_after unit inherited candidates",
+    "findings": """
+        cause evidence layer network requests error_before error_after unit inherited candidates
+        error_in faults_in_error error_after_all located_by
+    """,
     "tensors": """
         network request name verdict rule note compared missing mismatches max_abs_error max_error_index
         max_error_steps rms_error sqnr_db cosine reference_nan candidate_nan reference_inf candidate_inf top_k
         top_1_agrees passing_atol
     """,
-    "layers": "network request layer slot verdict local_error accumulated_error band signal step",
+    "layers": "network request layer slot verdict local_error accumulated_error band signal step clipped inherits_from",
 }
 
 

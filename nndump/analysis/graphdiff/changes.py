@@ -26,7 +26,11 @@ Origin = tuple[int | None, int | None]
 def find_changes(reference: Graph, candidate: Graph, alignment: Alignment) -> tuple[Finding, ...]:
     """One finding for each layer at which the networks differ by more than precision or a harmless rewrite."""
     return tuple(
-        replace(changes[0].finding, evidence="; ".join(dict.fromkeys(change.evidence for change in changes)))
+        replace(
+            changes[0].finding,
+            evidence="; ".join(dict.fromkeys(change.evidence for change in changes)),
+            between=tuple(change.between for change in changes if change.between),
+        )
         for changes in _by_origin(reference, candidate, alignment).values()
     )
 

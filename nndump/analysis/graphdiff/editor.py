@@ -122,6 +122,7 @@ class Change:
     reference: Layer | None
     candidate: Layer | None
     mend: Callable[[GraphEditor], None]
+    between: tuple[Layer, Layer] | None = None  # The candidate's layers on either side of a missing one.
 
     @property
     def origin(self) -> tuple[int | None, int | None]:

@@ -131,7 +131,7 @@ def _detour(candidate: Graph, pair: LayerPair, operand: Operand) -> Change:
     if missing and len(missing) >= len(extra):
         instead = f", and {_listed(extra)} takes its place" if extra else ""
         evidence = f"{_listed(missing)} after {source.label} is missing{instead}"
-        return Change(Cause.MISSING_LAYER, evidence, missing[0], None, mend)
+        return Change(Cause.MISSING_LAYER, evidence, missing[0], None, mend, between=(source, pair.candidate))
     instead = f", in place of {_listed(missing)}" if missing else ""
     return Change(Cause.EXTRA_LAYER, f"an extra {_listed(extra)} follows {source.label}{instead}", None, extra[0], mend)
 

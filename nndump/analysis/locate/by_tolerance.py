@@ -13,6 +13,7 @@ from nndump.analysis.evidence import (
     MeasuredLayer,
     Metrics,
     Role,
+    Site,
     TensorKey,
     remark,
 )
@@ -251,7 +252,7 @@ def _merged(named: Iterable[tuple[str, Finding]]) -> list[Finding]:
         if len(group) > 1 and not shared:
             evidence = f"{some(name for name, _ in group)} differ; in {worst}, {finding.evidence}"
         requests = tuple(dict.fromkeys(number for _, each in group for number in each.requests))
-        findings.append(replace(finding, evidence=evidence, requests=requests))
+        findings.append(replace(finding, evidence=evidence, requests=requests, error_in=Site(worst)))
     return findings
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from nndump.analysis import thresholds
-from nndump.analysis.evidence import Cause, Finding, LayerRef
+from nndump.analysis.evidence import Cause, Finding, LayerRef, Located, Site
 from nndump.analysis.graphdiff.alignment import Alignment
 from nndump.analysis.tensors.causes import explain, find_cause
 from nndump.analysis.tensors.compare import Compared
@@ -40,7 +40,7 @@ def jumps_in_graph(graph: Graph, alignment: Alignment, requests: Sequence[tuple[
                     findings[layer.id] = Finding(
                         cause, evidence, LayerRef.of(None, layer), requests=(candidate.number,)
                     )
-    return list(findings.values())
+    return [replace(finding, located_by=Located.LAYER_VALUES) for finding in findings.values()]
 
 
 def _pair(
@@ -87,7 +87,7 @@ def jumps_in_log(layers: Layers) -> list[Finding]:
         differing = [compared for compared in series if compared.exceeds]
         error = max(map(relative_error, series))
         if differing and (not findings or error > thresholds.JUMP_IN_LOG * highest):
-            finding = replace(find_cause(differing), layer=layer)
+            finding = replace(find_cause(differing), layer=layer, located_by=Located.LAYER_VALUES, error_in=Site())
             if finding.cause is Cause.NON_FINITE:
                 finding = _traced(finding, differing, list(layers.items())[position + 1 :])
             elif not position and _is_input(differing[0]):

@@ -1,12 +1,13 @@
 """From a segment whose values are wrong to findings."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from nndump.analysis import thresholds
-from nndump.analysis.evidence import Cause, FaultId, Finding, LayerRef, culprit, remark
+from nndump.analysis.evidence import Cause, FaultId, Finding, LayerRef, Site, culprit, remark
+from nndump.analysis.faults.fault import Fault
 from nndump.analysis.locate.non_finite import with_overflow
 from nndump.analysis.locate.search import Budget, Guess, Search, Searched, worth_a_search
 from nndump.analysis.locate.trial import Trial
@@ -93,14 +94,15 @@ def _layer_id(finding: Finding) -> int | None:
 def _findings_of(trials: Sequence[Trial], guess: Guess) -> list[Finding]:
     first = trials[0]
     port = max(zip(first.targets, first.own_errors, strict=True), key=lambda pair: pair[1].max(initial=0.0))[0]
-    left = [trial.errors(trial.predict(guess.faults) or trial.expected)[trial.targets.index(port)] for trial in trials]
-    return [
-        _at(
-            _sized(Finding(fault.cause, fault.evidence, fault=fault.id), trials, port, left),
-            first.segment.graph[fault.layer.id],
-        )
-        for fault in guess.faults
-    ]
+
+    def left(faults: Sequence[Fault]) -> list[FloatArray]:
+        return [trial.errors(trial.predict(faults) or trial.expected)[trial.targets.index(port)] for trial in trials]
+
+    def finding(fault: Fault) -> Finding:
+        found = _at(Finding(fault.cause, fault.evidence, fault=fault.id), first.segment.graph[fault.layer.id])
+        return _sized(found, trials, port, left([fault]))
+
+    return shared_error(list(map(finding, guess.faults)), lambda: left(guess.faults), first.info(port).step)
 
 
 def _from_values(trials: Sequence[Trial], port: Port) -> Finding | None:
@@ -158,32 +160,48 @@ def _at(finding: Finding, layer: Layer) -> Finding:
 def _sized(finding: Finding, trials: Sequence[Trial], port: Port, left: Sequence[FloatArray] = ()) -> Finding:
     """With the largest error of one tensor, as it is and with the cause undone."""
     before = [trial.own_errors[trial.targets.index(port)] for trial in trials]
-    return with_errors(finding, before, left, trials[0].info(port).step)
+    site = Site(layer=trials[0].segment.graph[port.layer], slot=port.slot)
+    return with_errors(replace(finding, error_in=site), before, left, trials[0].info(port).step)
 
 
 def with_errors(
     finding: Finding, before: Sequence[FloatArray], after: Sequence[FloatArray], step: float | None
 ) -> Finding:
     """With the largest error as it is, and with the cause undone."""
+    unit = "steps" if step else "real"
+    return replace(finding, error_before=_largest(before, step), error_after=_largest(after, step), unit=unit)
 
-    def largest(errors: Sequence[FloatArray]) -> float | None:
-        if not errors:
-            return None
-        error = max(float(values.max(initial=0.0)) for values in errors)
-        return round(error / step, 2) if step else error
 
-    return replace(finding, error_before=largest(before), error_after=largest(after), unit="steps" if step else "real")
+def shared_error(
+    findings: list[Finding], left: Callable[[], Sequence[FloatArray]], step: float | None
+) -> list[Finding]:
+    """For findings whose errors meet in one tensor. `left` gives its errors with all of them undone."""
+    if len(findings) < 2:
+        return findings
+    after_all = _largest(left(), step)
+    return [replace(finding, faults_in_error=len(findings), error_after_all=after_all) for finding in findings]
+
+
+def _largest(errors: Sequence[FloatArray], step: float | None) -> float | None:
+    if not errors:
+        return None
+    error = max(float(values.max(initial=0.0)) for values in errors)
+    return round(error / step, 2) if step else error
 
 
 def besides(first: Sequence[Finding], second: Sequence[Finding]) -> list[Finding]:
-    """The first findings, and those of the second that blame no layer twice."""
+    """Changes in the network, and those findings about its run that blame no layer twice."""
     blamed = {culprit(finding) for finding in first} - {None}
-    return [*first, *(finding for finding in second if culprit(finding) not in blamed)]
+    others = [finding for finding in second if culprit(finding) not in blamed]
+    if not others:
+        return list(first)
 
+    def one_of_several(change: Finding) -> Finding:
+        """A mended network was replayed, and a replay has none of the run's faults either."""
+        after_all = change.error_after_all if change.faults_in_error > 1 else change.error_after
+        return replace(change, error_after=None, error_after_all=after_all, faults_in_error=len(first) + len(others))
 
-def heirs(graph: Graph, layer: Layer) -> int:
-    """How many layers compute from this one's output."""
-    return sum(graph[other].type != "Output" for other in graph.downstream(layer.id) - {layer.id})
+    return [*map(one_of_several, first), *others]
 
 
 def with_reach(finding: Finding, graph: Graph) -> Finding:

@@ -1,15 +1,16 @@
 """What the differences between two graphs do to the outputs, and whether precision accounts for the rest."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from nndump.analysis import thresholds
-from nndump.analysis.evidence import Cause, Finding, LayerRef, culprit, described, remark
+from nndump.analysis.evidence import Cause, Finding, LayerRef, Located, Site, culprit, described, remark
 from nndump.analysis.graphdiff.alignment import Alignment
 from nndump.analysis.graphdiff.changes import find_changes, undo
-from nndump.analysis.locate.explain import heirs, with_errors, with_reach
+from nndump.analysis.locate.explain import shared_error, with_errors, with_reach
 from nndump.analysis.locate.non_finite import trace
 from nndump.analysis.locate.segments import ObservedTensor, Segment
 from nndump.analysis.locate.trial import Observation, Trial
@@ -56,17 +57,18 @@ def weigh_changes(
         for change in changes
         if change not in harmful
     ]
-    sized = _sizes(reference, candidate, mended, requests[-_MEASURED:]) if harmful and mended else None
     origin = trace(candidate, Observation(candidate, runs[-1]).values) if harmful and runs else None
     findings, explains_nan = [], False
     for change in harmful:
         finding = replace(with_reach(change, candidate), requests=tuple(request.number for request in runs))
-        if layer := culprit(change):
-            finding = replace(finding, inherited=heirs(candidate, layer))
-            if origin and (start := culprit(origin)) and start.id in candidate.downstream(layer.id):
-                finding = replace(finding, evidence=f"{finding.evidence}; {origin.evidence}")
-                explains_nan = True
-        findings.append(with_errors(finding, *sized) if sized else finding)
+        layer, start = culprit(change), origin and culprit(origin)
+        if layer and origin and start and start.id in candidate.downstream(layer.id):
+            finding = replace(finding, evidence=f"{finding.evidence}; {origin.evidence}")
+            explains_nan = True
+        findings.append(replace(finding, located_by=Located.MODELS))
+    if findings and mended:
+        alone = partial(undo, reference, candidate, alignment)
+        findings = _with_sizes(findings, reference, candidate, mended, alone, requests[-_MEASURED:])
     return Impact(tuple(findings), tuple(warnings), mended if findings else None, explains_nan)
 
 
@@ -86,12 +88,17 @@ def _differ(one: Graph | None, other: Graph | None, requests: Sequence[Request])
     )
 
 
-def _sizes(
-    reference: Graph, candidate: Graph, mended: Graph, requests: Sequence[tuple[Request | None, Request]]
-) -> tuple[list[FloatArray], list[FloatArray], float | None] | None:
-    """For the worst output: its errors as dumped, those left with the changes undone, and its step."""
+def _with_sizes(
+    findings: list[Finding],
+    reference: Graph,
+    candidate: Graph,
+    mended: Graph,
+    undone: Callable[[list[Finding]], Graph | None],
+    requests: Sequence[tuple[Request | None, Request]],
+) -> list[Finding]:
+    """With the error of the worst output: as it was dumped, with each change undone, and with all of them."""
     before: dict[int, list[FloatArray]] = {}
-    after: dict[int, list[FloatArray]] = {}
+    targets: dict[int, list[tuple[Request, FloatArray]]] = {}  # The reference's own dumps.
     for partner, request in requests:
         dumped, wanted = Observation(candidate, request).outputs, partner and Observation(reference, partner).outputs
         for index, repaired in enumerate(_outputs(mended, request)):
@@ -101,11 +108,22 @@ def _sizes(
             if dumped[index].values.size == target.size == repaired.size:
                 before.setdefault(index, []).append(absolute_error(target.ravel(), dumped[index].values.ravel()))
                 if target is not repaired:
-                    after.setdefault(index, []).append(absolute_error(target.ravel(), repaired.ravel()))
+                    targets.setdefault(index, []).append((request, target))
     if not before:
-        return None
+        return findings
     worst = max(before, key=lambda index: max(error.max(initial=0.0) for error in before[index]))
-    return before[worst], after.get(worst, []), candidate.info(candidate.outputs[worst].inputs[0]).step
+    step = candidate.info(candidate.outputs[worst].inputs[0]).step
+
+    def left(graph: Graph | None) -> list[FloatArray]:
+        pairs = [(target, _outputs(graph, request)[worst]) for request, target in targets.get(worst, ()) if graph]
+        fitting = [(target, got) for target, got in pairs if got is not None and got.size == target.size]
+        return [absolute_error(target.ravel(), got.ravel()) for target, got in fitting]
+
+    def sized(finding: Finding) -> Finding:
+        alone = mended if len(findings) == 1 else undone([finding]) if len(findings) <= _TRIED_ALONE else None
+        return with_errors(replace(finding, error_in=Site(f"Output{worst}")), before[worst], left(alone), step)
+
+    return shared_error(list(map(sized, findings)), lambda: left(mended), step)
 
 
 def beyond_precision(reference: Observation, candidate: Observation, alignment: Alignment) -> Finding | None:
@@ -230,5 +248,5 @@ def _ruined_tensor(
                 f"its output holds {low:.4g} to {high:.4g} in steps of {info.step:.3g}, which does not suit "
                 f"the reference's values of {wanted[other].min():.4g} to {wanted[other].max():.4g}"
             )
-            return Finding(Cause.QUANTIZATION, evidence, LayerRef.of(None, layer))
+            return Finding(Cause.QUANTIZATION, evidence, LayerRef.of(None, layer), located_by=Located.REPLAY)
     return None

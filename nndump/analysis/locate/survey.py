@@ -15,23 +15,25 @@ from nndump.analysis.evidence import (
     Cause,
     Finding,
     LayerRef,
+    Located,
     Measured,
     MeasuredLayer,
     Role,
+    Site,
     TensorKey,
     culprit,
     is_explained,
     remark,
 )
 from nndump.analysis.locate import non_finite
-from nndump.analysis.locate.explain import explain_failure, find_hidden_fault, heirs, outputs_among
+from nndump.analysis.locate.explain import explain_failure, find_hidden_fault, outputs_among
 from nndump.analysis.locate.impact import Impact
 from nndump.analysis.locate.mixups import find_mixup
 from nndump.analysis.locate.search import Budget
 from nndump.analysis.locate.segments import Segment, stored_info
 from nndump.analysis.locate.state import State, follow_state
 from nndump.analysis.locate.trial import Observation, Trial
-from nndump.analysis.tensors.metrics import absolute_error, measure
+from nndump.analysis.tensors.metrics import absolute_error, clipped_count, measure
 from nndump.core import DataType, FloatArray, Graph, Network, Port, Problem, Request, StoredTensor, Tensor
 from nndump.replay.arithmetic import AnyBackend, Arithmetic, BeforeQuantization
 from nndump.replay.rounding import last_place, rms
@@ -40,6 +42,7 @@ Baseline = Callable[[Request], Mapping[Port, FloatArray]]
 """What each tensor of a request should hold, for the accumulated error."""
 
 _STUDIED = 4  # Requests on which a cause is fitted.
+_SHOWN = 8  # Requests whose figures are kept for every layer.
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,7 @@ def against_intended(
     if len(intended.outputs) != len(found.outputs) or intended.problems:
         return found
     changed = {layer.id for finding in impact.findings if (layer := culprit(finding))}
-    rows = {port: row for port, row in intended.layers.items() if port.layer in changed}
+    rows = {port: intended.row(port) for port in intended.layers if port.layer in changed}
     layers = tuple(
         replace(rows.get(Port(row.layer.candidate.id, row.slot), row), layer=row.layer)
         for row in found.layers
@@ -146,6 +149,7 @@ class _Surveyor:
     state: State
     outputs: dict[TensorKey, Measured] = field(default_factory=dict)
     layers: dict[Port, MeasuredLayer] = field(default_factory=dict)
+    by_request: list[dict[Port, MeasuredLayer]] = field(default_factory=list)  # The worst few requests.
     doubts: dict[_Place, list[_Doubt]] = field(default_factory=lambda: defaultdict(list))
     mixups: dict[Cause, Finding] = field(default_factory=dict)
     earlier: list[Trial] = field(default_factory=list)  # The last request, and the last that was right.
@@ -181,6 +185,7 @@ class _Surveyor:
     def _measure_layers(self, seen: Observation) -> set[int]:
         """Returns the layers at or after one whose logged value could not be judged."""
         unchecked: set[int] = set()
+        rows: dict[Port, MeasuredLayer] = {}
         for segment in seen.layer_segments():
             trial = seen.layer_trial(segment)
             self._note(trial, seen.request, logged=True)
@@ -191,9 +196,16 @@ class _Surveyor:
             if len(trial.targets) < len(segment.targets) or unjudged:
                 unchecked |= self.graph.downstream(*(port.layer for port in segment.targets))
             for port in segment.targets:
-                row = self._layer(trial, port, seen.request)
+                row = rows[port] = self._layer(trial, port, seen.request)
                 self.layers[port] = max(self.layers.get(port, row), row, key=_badness)
+        if rows:
+            self.by_request.append(rows)
+            self.by_request.sort(key=lambda kept: max(map(_badness, kept.values())), reverse=True)
+            del self.by_request[_SHOWN:]
         return unchecked
+
+    def row(self, port: Port) -> MeasuredLayer:
+        return replace(self.layers[port], by_request=tuple(rows[port] for rows in self.by_request if port in rows))
 
     def _layer(self, trial: Trial, port: Port, request: Request) -> MeasuredLayer:
         baseline = self.baseline or (lambda request: self.observe(request).replayed.values)
@@ -214,6 +226,8 @@ class _Surveyor:
             return np.clip(baseline(request)[port], *info.real_range).reshape(logged.shape), logged
 
         expected = values()[0]
+        if info.step:
+            row = replace(row, clipped=clipped_count(baseline(request)[port], info.real_range, info.step))
         return replace(
             row, accumulated_error=_size(absolute_error(expected, actual)), signal=rms(expected), values=values
         )
@@ -277,7 +291,7 @@ class _Surveyor:
         return Survey(
             self.arithmetic,
             self.outputs,
-            tuple(self.layers[port] for port in sorted(self.layers, key=lambda port: (order[port.layer], port.slot))),
+            tuple(self.row(port) for port in sorted(self.layers, key=lambda port: (order[port.layer], port.slot))),
             _merged(findings),
             tuple(dict.fromkeys(self.problems + self.state.gaps + self.remarks)),
             tuple(Problem(f"{self.graph[i].label} cannot be replayed: {why}.") for i, why in self.unsupported.items()),
@@ -308,7 +322,9 @@ class _Surveyor:
             for port in place.targets if place.logged else ():
                 self.layers[port] = replace(self.layers[port], blamed=True)
         outputs = outputs_among(self.graph, reached)
-        return [self._completed(replace(finding, requests=numbers, outputs=outputs)) for finding in found]
+        return [
+            self._completed(replace(finding, requests=numbers, outputs=outputs), place, trials[0]) for finding in found
+        ]
 
     def _trials(self, place: _Place, doubts: Sequence[_Doubt]) -> list[Trial]:
         """The trials again, for the few requests that show the error best. A warm-up's zeros show little."""
@@ -319,11 +335,15 @@ class _Surveyor:
         trials = [one.layer_trial(segment) if place.logged else one.output_trial for one, segment in seen]
         return [trial for trial in trials if trial]
 
-    def _completed(self, finding: Finding) -> Finding:
+    def _completed(self, finding: Finding, place: _Place, trial: Trial) -> Finding:
         if finding.cause is Cause.NON_FINITE and finding.layer and self.nan_trace:
             finding = replace(finding, evidence=f"{finding.evidence}; {self.nan_trace}")
-        layer = culprit(finding)
-        return replace(finding, inherited=heirs(self.graph, layer) if layer else 0)
+        site, outputs = finding.error_in, [layer.inputs[0] for layer in self.graph.outputs]
+        if site and site.layer and not place.logged and (port := Port(site.layer.id, site.slot)) in outputs:
+            finding = replace(finding, error_in=Site(f"Output{outputs.index(port)}"))
+        if not finding.layer:
+            return finding
+        return replace(finding, located_by=Located.LAYER_VALUES if trial.segment.sole_layer else Located.REPLAY)
 
 
 def _merged(findings: Sequence[Finding]) -> tuple[Finding, ...]:

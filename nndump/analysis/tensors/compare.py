@@ -10,7 +10,15 @@ from typing import TypeVar
 import numpy as np
 
 from nndump.analysis.evidence import NOT_COMPARED, Agreement, Measured, Metrics, Role, TensorKey
-from nndump.analysis.tensors.metrics import Tally, absolute_error, fingerprint, looks_like_scores, pieces, with_ranking
+from nndump.analysis.tensors.metrics import (
+    Tally,
+    absolute_error,
+    clipped_count,
+    fingerprint,
+    looks_like_scores,
+    pieces,
+    with_ranking,
+)
 from nndump.analysis.tensors.tolerance import Bound, Tolerance
 from nndump.core import FloatArray, FormatError, NndumpError, Problem, Progress, StoredTensor, Tensor
 from nndump.formats.threads import in_order
@@ -151,7 +159,8 @@ def within_tolerance(reference: Tensor, candidate: Tensor, bound: Bound, *, satu
             return Measured(NOT_COMPARED, note=NO_SCALE, lacks_scale=True)
         atol_suffices = not saturate and bool(metrics.passing_atol) and bound.limits.bias == math.inf
         return Measured(beyond, metrics, "" if metrics.mismatches else excess, atol_suffices=atol_suffices)
-    return _passed(metrics, unequal=not same)
+    clipped = sum(clipped_count(side.real, limits, bound.step) for side in (reference, candidate)) if limits else 0
+    return replace(_passed(metrics, unequal=not same), clipped=clipped)
 
 
 def _measure_copy(tensor: Tensor, bound: Bound) -> Measured:

@@ -213,3 +213,9 @@ def correlation_score(one: FloatArray, others: FloatArray) -> FloatArray:
 
 def alike(one: FloatArray, other: FloatArray) -> float:
     return float(correlation_score(one, other[None])[0]) if one.size == other.size > 0 else 0.0
+
+
+def clipped_count(values: FloatArray, limits: tuple[float, float], step: float | None) -> int:
+    """How many values lie further outside a quantized range than rounding would move them."""
+    slack = (step or 0.0) / 2
+    return int(np.count_nonzero((values < limits[0] - slack) | (values > limits[1] + slack)))

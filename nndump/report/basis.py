@@ -1,0 +1,54 @@
+"""What a verdict rests on: what was measured, what was only inferred, and what to run next."""
+
+from nndump.analysis.results import Comparison, Finding, Located, NetworkResult, Role
+from nndump.core.wording import count, some
+from nndump.report.comparison_words import blamed, short_name
+
+Rows = list[tuple[str, str]]
+
+
+def basis(result: NetworkResult, comparison: Comparison) -> Rows:
+    """Each row is a label and its sentences. Two bare tensors need none."""
+    if not result.candidate:
+        return []
+    rows = [("Measured", _measured(result)), ("Inferred", _inferred(result))]
+    return [(label, words) for label, words in rows if words]
+
+
+def _measured(result: NetworkResult) -> str:
+    compared = [row for row in result.tensors if row.role is Role.OUTPUT and row.metrics and row.metrics.compared]
+    logged = {(row.layer.candidate or row.layer) for row in result.layers}
+    if not compared and not logged:
+        return ""
+    outputs = some(dict.fromkeys(row.name for row in compared))
+    parts = [f"{outputs} in {count(len({row.request for row in compared}), 'request')}"] if compared else []
+    parts += [_layers_logged(result, len(logged))] if logged else []
+    against = "the reference" if result.reference else "a replay of the network"
+    sentences = [f"{', and '.join(parts)}, against {against}."]
+    if _found_by(result, Located.MODELS):
+        sentences.append("The two models were compared too.")
+    if not logged and not _found_by(result, Located.DEVICE):
+        sentences.append("No layer's values were measured.")
+    return " ".join(sentences)
+
+
+def _layers_logged(result: NetworkResult, logged: int) -> str:
+    graph = result.graph
+    # A layer that the optimizer merged into a later one has no values of its own to log.
+    stored = sum(layer.type not in ("Input", "Output", "Constant") and not layer.fused for layer in graph or ())
+    return f"{logged:,} of {stored:,} layers" if logged < stored else count(logged, "layer")
+
+
+def _inferred(result: NetworkResult) -> str:
+    sentences = []
+    if replayed := _found_by(result, Located.REPLAY):
+        faults, them = ("fault", "it") if len(replayed) == 1 else ("faults", "them")
+        places = some(map(short_name, replayed))
+        sentences.append(f"The {faults} at {places}, because a replay with {them} reproduces what was measured.")
+    if any(finding.candidates and not finding.layer for finding in result.findings):
+        sentences.append("The layers that are listed. Each is only a guess that fits.")
+    return " ".join(sentences)
+
+
+def _found_by(result: NetworkResult, way: Located) -> list[Finding]:
+    return [finding for finding in result.findings if finding.located_by is way and blamed(finding)]
