@@ -72,6 +72,7 @@ def _claim(match: Match, log: LayerLog) -> _Claim:
     ]
     ran = match.ran or _as_logged(match, dict(reversed(placed)))
     graph = match.graph if any(layer.guid is not None for layer in match.graph) else ran
+    graph = _in_either_precision(graph, ran)
     requests = list(match.network.requests)
     finder = RequestFinder(graph, requests.copy())
     used: set[Record] = set()
@@ -111,6 +112,19 @@ def _other_weights(match: Match, graph: Graph, ran: Graph, path: Path) -> Proble
     option = "with" if dumped else "without"
     cause = f"is not used: only one of its run and network {match.network.id}'s had the float16 option"
     return Problem(f"{path}: {cause}. Run it again {option} --fp16-turbo-mode.", path)
+
+
+def _in_either_precision(graph: Graph, ran: Graph) -> Graph:
+    """Two runs with the float16 option may fall back to float32 in other places, as when their backends differ.
+
+    Values of both are then held against one graph, so those places and their readers may be either.
+    """
+    differing = [layer for layer in graph if layer.half != ran[layer.id].half]
+    if not (differing and _had_half_option(graph) and _had_half_option(ran)):
+        return graph
+    readers = [reader for layer in differing for reader in graph.consumers(layer.id)]
+    either = [layer for layer in (*differing, *readers) if _narrows(graph, Port(layer.id))]
+    return graph.replacing(*(replace(layer, half=True, half_weights=False) for layer in either))
 
 
 def _had_half_option(graph: Graph) -> bool:
