@@ -10,8 +10,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.armnn import networks
 from benchmarks.armnn.device import Captured, Device, Options
+from benchmarks.armnn.exact import exact_values
 from benchmarks.armnn.faults import FAULTS, hide
 from benchmarks.armnn.net import Net, Request, quantized
 
@@ -56,8 +59,8 @@ class Case:
 
 def all_cases(backend: str) -> Iterator[Case]:
     yield from _healthy_cases(backend)
-    for network in (networks.rescaled_mean, networks.excitation):
-        yield Case(f"real_bug_{network.__name__}_s8", network, "s8", "log")
+    for network, layers in itertools.product((networks.rescaled_mean, networks.pooled), ("log", "stock")):
+        yield Case(f"real_bug_{network.__name__}_s8", network, "s8", layers)
     styles = [("log", True), ("stock", True), ("stock", False), ("log", False)]
     for name, fault in FAULTS.items():
         # Debian's CpuAcc has no float16 kernels, so GpuAcc has the only real float16.
@@ -121,14 +124,25 @@ def write_case(device: Device, case: Case, seed: int, folder: Path) -> dict:
     expected = {"group": "healthy", "check": _PASSES, "diff": _PASSES}
     if spot:
         expected = _fault_answers(case, net, spot, folder, reference, candidate)
-    elif case.stem.startswith("real_bug") and device.backend == "CpuAcc":
-        means = [{"type": "Mean", "candidate_guid": candidate.guids[key]} for key in net.keys_of("mean")]
+    elif case.stem.startswith("real_bug") and device.backend == "CpuAcc" and (keys := _clipped_means(net, requests)):
+        means = [{"type": "Mean", "candidate_guid": candidate.guids[key]} for key in keys]
         answer = {"verdict": ["different"], "layers": means}
-        expected = {"group": "fault", "check": answer, "diff": answer}
+        expected = {"group": "search" if case.layers == "stock" else "fault", "check": answer, "diff": answer}
     elif case.layers == "rerun":
         expected["check"] = _PASSES | {"args": ["candidate", "--layers", "rerun"]}
     (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
     return expected
+
+
+def _clipped_means(net: Net, requests: list[Request]) -> list[str]:
+    """CpuAcc stores the means over height in the output's range. These lose over two steps by that."""
+    runs = [exact_values(net.layers, request) for request in requests]
+
+    def loss(key: str, x: np.ndarray) -> float:
+        columns = x.mean(1)
+        return np.abs((net[key].real(net[key].stored(columns)) - columns).mean(1)).max() / net[key].scale
+
+    return [key for key in net.keys_of("mean") if any(loss(key, run[net[key].inputs[0]]) > 2 for run in runs)]
 
 
 def _move_to_cpuref(net: Net) -> None:

@@ -46,14 +46,14 @@ def rescaled_mean(seed: int) -> Net:
     return mobilenet(seed, rescaled=True)
 
 
-def excitation(seed: int) -> Net:
-    """One squeeze-and-excite block with such a Mean, in a classifier that is small enough to keep as a sample."""
+def pooled(seed: int) -> Net:
+    """A classifier that ends in such a Mean, as MobileNet-v2 does, and is small enough to keep as a sample."""
     net = Net(seed)
-    x = net.conv(net.input(1, 8, 8, 3), 8, act="BoundedReLu", gain=2)
-    x = net.conv(x, 8, depthwise=True, act="ReLu")
-    squeezed = net.conv(net.mean(x, rescaled=True), 4, 1, act="ReLu")
-    x = net.binary("Mul", x, net.act(net.conv(squeezed, 8, 1), "Sigmoid"))
-    net.output(net.fc(net.flat(net.conv(x, 4, stride=2, act="ReLu")), 10))
+    x = net.conv(net.input(1, 12, 12, 3), 8, act="BoundedReLu", gain=2)
+    wide = net.conv(net.conv(x, 12, 1, act="BoundedReLu"), 12, depthwise=True, act="BoundedReLu")
+    x = net.binary("Add", x, net.conv(wide, 8, 1))
+    x = net.conv(x, 16, stride=2, act="ReLu")
+    net.output(net.fc(net.flat(net.mean(x, rescaled=True)), 10))
     return net
 
 

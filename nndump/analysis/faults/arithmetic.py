@@ -108,6 +108,17 @@ def wrapped_output(layer: Layer, graph: Graph) -> Iterator[Fault]:
         yield Fault("wrapping", Cause.QUANTIZATION, evidence, layer, kernel, odds=Odds.RARE)
 
 
+def clipped_partial_mean(layer: Layer, graph: Graph) -> Iterator[Fault]:
+    """The Compute Library's CpuAcc kernel reduces one axis at a time, and stores each result as it does the last."""
+    axes = layer.params.get("axes", ())
+    if layer.type != "Mean" or len(axes) < 2 or not (info := layer.outputs[0]).quantization:
+        return
+    if info.quantization != _input_quantization(layer, graph):
+        kernel = on_inputs(lambda inputs: [np.clip(inputs[0].mean(axes[0], keepdims=True), *info.real_range)])
+        evidence = f"the mean over axis {axes[0]} is clipped to the output's range before the rest is averaged"
+        yield Fault("partial_mean", Cause.QUANTIZATION, evidence, layer, kernel)
+
+
 def float16_overflow(layer: Layer, graph: Graph) -> Iterator[Fault]:
     if not layer.outputs or not (dtype := layer.outputs[0].dtype) or not dtype.is_float:
         return
@@ -143,4 +154,5 @@ FAULTS = (
     ignored_output_zero_point,
     wrong_shift,
     wrapped_output,
+    clipped_partial_mean,
 )
