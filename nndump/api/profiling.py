@@ -2,6 +2,8 @@
 
 import math
 import re
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -10,13 +12,16 @@ from nndump.analysis.timing.changes import compare, same_network
 from nndump.analysis.timing.model_costs import model_costs
 from nndump.analysis.timing.results import Timing
 from nndump.analysis.timing.summary import analyse
+from nndump.api import run_inputs
+from nndump.api.counting import DEFAULT_RUNS, Counting
 from nndump.capture.directory import read_networks
 from nndump.capture.join import join
 from nndump.capture.listing import find_listing, list_directory
 from nndump.capture.names import Kind, NetworkFile, parse_name
 from nndump.capture.profiler import Profiler
-from nndump.core import Graph, Network, NndumpError
+from nndump.core import Graph, Network, NndumpError, Progress, no_progress
 from nndump.core.wording import ranges
+from nndump.devices import Device, open_device
 from nndump.formats.models import MODEL_SUFFIXES, read_graph
 from nndump.formats.profiles.reading import read_profile
 
@@ -32,6 +37,12 @@ def profile(
     clock: float | str | None = None,
     against: Source | None = None,
     fail_over: float | None = None,
+    device: str | Device | None = None,
+    device_options: Mapping[str, object] | None = None,
+    inputs: run_inputs.Source | Sequence[run_inputs.Source] = (),
+    events: str | Sequence[str | int] = (),
+    runs: int | None = None,
+    progress: Progress = no_progress,
 ) -> Timing:
     """Time for each layer, from a profiler's log, a dump directory or a Profiler.
 
@@ -41,6 +52,8 @@ def profile(
     directory's networks. `clock` is in hertz, or text such as "500MHz", and turns cycles or ticks into time.
     `against` is a baseline, read with the same arguments, and `.against.failed` says whether the total has grown by
     more than `fail_over` percent since.
+
+    With `device`, the model is run there `runs` times, on `inputs` or else on zeros, and `events` are counted.
     """
     if fail_over is not None and against is None:
         raise NndumpError("--fail-over needs a baseline; pass --against too.")
@@ -48,9 +61,20 @@ def profile(
         raise NndumpError(f"--fail-over is {fail_over}; give a percentage of 0 or more.")
     hertz = None if clock is None else _hertz(clock)
     graph = read_graph(Path(model)) if model is not None else None
-    reader = _Reader(graph, format, hertz)
-    timing = reader.source(source, network)
-    return timing if against is None else compare(timing, reader.baseline(against, network, timing), fail_over)
+    sources = run_inputs.as_sources(inputs)
+    names = events.split(",") if isinstance(events, str) else [str(event) for event in events]
+    if device is None and (device_options or sources or names or runs is not None):
+        raise NndumpError("--input, --event, --runs and --device-option are for a run on a device; pass --device too.")
+    if device is not None and not _is_model(source):
+        raise NndumpError("--device runs a model; give a .tflite file, or leave --device out to read a profile.")
+    with ExitStack() as stack:
+        reader = _Reader(graph, format, hertz)
+        if device is not None:
+            opened = stack.enter_context(open_device(device, device_options))
+            counting = Counting(opened, sources, names, DEFAULT_RUNS if runs is None else runs, progress)
+            reader = replace(reader, counting=counting)
+        timing = reader.source(source, network)
+        return timing if against is None else compare(timing, reader.baseline(against, network, timing), fail_over)
 
 
 def profile_network(network: Network) -> Timing:
@@ -59,6 +83,10 @@ def profile_network(network: Network) -> Timing:
     if not timing.runs:
         raise NndumpError(f"{network.profile_path}: holds no inference.")
     return timing
+
+
+def _is_model(source: Source) -> bool:
+    return not isinstance(source, Profiler) and Path(source).suffix.lower() in MODEL_SUFFIXES
 
 
 def _hertz(clock: float | str) -> float:
@@ -79,6 +107,7 @@ class _Reader:
     model: Graph | None
     format: str | None
     clock: float | None
+    counting: Counting | None = None
 
     def source(self, source: Source, number: int | None) -> Timing:
         if isinstance(source, Profiler):
@@ -86,7 +115,9 @@ class _Reader:
         path = Path(source)
         if path.is_dir():
             return self.network(_chosen(path, _profiled_networks(path), number))
-        if path.suffix.lower() in MODEL_SUFFIXES and self.format is None:
+        if _is_model(path) and self.counting:
+            return self.counting.measure(path, self.model, self.clock)
+        if _is_model(path) and self.format is None:
             if self.model:
                 raise NndumpError(
                     f"{path}: is a model, and so is --model; give the profiler's log, or the model alone."

@@ -37,6 +37,10 @@ def as_tensor(values: Tensor | npt.ArrayLike) -> Tensor:
     return Tensor(array.astype(array.dtype.newbyteorder("="), copy=False))
 
 
+def as_sources(inputs: Source | Sequence[Source]) -> list[Source]:
+    return [inputs] if isinstance(inputs, str) or not isinstance(inputs, Sequence) else list(inputs)
+
+
 def paths_in(sources: Sequence[Source]) -> list[Path]:
     return [Path(source) for source in sources if isinstance(source, str | PathLike)]
 

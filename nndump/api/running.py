@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy.typing as npt
 
 from nndump.analysis.run_results import OutputSummary, RunResult
-from nndump.api.run_inputs import Given, Source, as_tensor, at_size_of, gather, paths_in
+from nndump.api.run_inputs import Given, Source, as_sources, as_tensor, at_size_of, gather, paths_in
 from nndump.capture.names import log_name, parse_name
 from nndump.capture.profiler import Profiler
 from nndump.capture.recorder import Recorder
@@ -88,7 +88,7 @@ def run(
     """
     path, directory = Path(model), Path(output)
     graph = read_model(path)
-    sources = [inputs] if isinstance(inputs, str) or not isinstance(inputs, Sequence) else list(inputs)
+    sources = as_sources(inputs)
     replaceable = partial(_replaceable, directory, [path, *paths_in(sources)], force)
     replaceable()  # Refuse before the inputs are read.
     notes: list[str] = []

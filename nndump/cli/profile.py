@@ -5,8 +5,9 @@ from pathlib import Path
 
 import click
 
+from nndump.cli.device_options import device_options
 from nndump.cli.exporting import PROFILE_TABLES, Exports, export_options
-from nndump.cli.output import emit, json_option
+from nndump.cli.output import emit, json_option, progress_bar
 
 _PATH = click.Path(path_type=Path)
 
@@ -19,6 +20,10 @@ _PATH = click.Path(path_type=Path)
 @click.option("--clock", metavar="RATE", help="Turn cycles or ticks into time, at a rate such as 500MHz.")
 @click.option("--against", type=_PATH, metavar="OTHER", help="Show what changed since this baseline.")
 @click.option("--fail-over", type=float, metavar="PERCENT", help="Exit 1 if the total grew by more than this.")
+@device_options("Run the model SRC there, and read its counters: ethosu.")
+@click.option("-i", "--input", "inputs", metavar="X", type=_PATH, multiple=True, help="An input; zeros by default.")
+@click.option("--event", "events", metavar="E[,E]", multiple=True, help="A PMU event's name or id, or all.")
+@click.option("--runs", type=click.IntRange(min=1), metavar="N", help="How often to count each event; 5 by default.")
 @click.option(
     "--top",
     type=click.IntRange(min=0),
@@ -38,6 +43,11 @@ def command(
     clock: str | None,
     against: Path | None,
     fail_over: float | None,
+    device: str | None,
+    device_options: dict[str, str],
+    inputs: tuple[Path, ...],
+    events: tuple[str, ...],
+    runs: int | None,
     top: int,
     exports: Exports,
     as_json: bool,
@@ -45,7 +55,8 @@ def command(
     """Show where the time goes, layer by layer.
 
     SRC is a dump directory, or what Arm NN, Ethos-U's tools, Vela, TFLite Micro, MLTK, CHaiDNN, benchmark_model or
-    nndump's Profiler wrote. A .tflite or .armnn model alone gives each layer's MACs and bytes.
+    nndump's Profiler wrote. A .tflite or .armnn model alone gives each layer's MACs and bytes, and with --device its
+    cycles on an Ethos-U.
 
     Exit status: 1 past --fail-over; 2 on an error, or if --fail-over has no complete run to judge.
     """
@@ -55,9 +66,22 @@ def command(
     from nndump.report.profile.text import profile_text
 
     exports.check(Timing)
-    timing = profile(
-        src, model=model, network=network, format=format_name, clock=clock, against=against, fail_over=fail_over
-    )
+    with progress_bar() as progress:
+        timing = profile(
+            src,
+            model=model,
+            network=network,
+            format=format_name,
+            clock=clock,
+            against=against,
+            fail_over=fail_over,
+            device=device,
+            device_options=device_options,
+            inputs=inputs,
+            events=[event for listed in events for event in listed.split(",")],
+            runs=runs,
+            progress=progress,
+        )
     emit(as_json, lambda: profile_json(timing), lambda: profile_text(timing, top), timing.warnings)
     exports.write(timing)
     if timing.against and fail_over is not None:

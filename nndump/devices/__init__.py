@@ -31,6 +31,7 @@ _BUILT_IN = {
     "litert": "nndump.devices.litert:open_litert",
     "delegate": "nndump.devices.litert:open_delegate",
     "adb": "nndump.devices.android:open_adb",
+    "ethosu": "nndump.devices.ethosu:EthosU",
     "exec": "nndump.devices.program:Program",
 }
 

@@ -11,7 +11,8 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from nndump.core import Array, FormatError, Graph, NndumpError, Port, Tensor, TensorInfo
+from nndump.core import Array, FormatError, Graph, NndumpError, Port, Progress, Tensor, TensorInfo
+from nndump.core.profile import Profile
 from nndump.core.wording import count, numbered
 from nndump.formats.models import read_graph
 
@@ -106,6 +107,16 @@ class LayerDevice(Device, Protocol):
 
     def run_layers(self, model: Path, inputs: Sequence[Tensor]) -> Run:
         """As `run`, with `layers` filled in."""
+
+
+@runtime_checkable
+class CountingDevice(Device, Protocol):
+    """A device with performance counters."""
+
+    def profile(
+        self, model: Path, requests: Sequence[Sequence[Tensor]], events: Sequence[str], runs: int, progress: Progress
+    ) -> Profile:
+        """Count `events`, or a useful few if there are none, `runs` times. The requests are taken in turn."""
 
 
 class Options:

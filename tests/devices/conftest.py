@@ -1,4 +1,4 @@
-"""A phone for the tests. phone/README.md says what stands in for what."""
+"""A phone and an Ethos-U board for the tests. phone/README.md and ethosu_kernel.py say what stands in for what."""
 
 import os
 import select
@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from nndump.devices.android.phone import Phone
+from tests.devices.ethosu_kernel import Kernel
 from tests.paths import ROOT
 
 STAND_INS = Path(__file__).with_name("phone")
@@ -100,3 +101,25 @@ def phone(request, phone_environment, monkeypatch):
     if request.param == "stand-in":
         return request.getfixturevalue("mock_phone")
     return _handset(phone_environment | request.getfixturevalue("adb_server"), monkeypatch)
+
+
+def _npu_descriptors(node):
+    links = [os.readlink(entry) for entry in Path("/proc/self/fd").iterdir() if entry.is_symlink()]  # noqa: PTH115
+    return sorted(link for link in links if link == str(node) or "ethosu-" in link or "eventfd" in link)
+
+
+@pytest.fixture
+def board(tmp_path, monkeypatch):
+    """Makes a stand-in for the kernel driver. The test fails if it leaves one of its descriptors open."""
+    if sys.platform != "linux":
+        pytest.skip("needs Linux")
+    node = tmp_path / "ethosu0"
+    before = _npu_descriptors(node)
+
+    def boot(*arguments, **keywords):
+        kernel = Kernel(node, *arguments, **keywords)
+        monkeypatch.setattr("fcntl.ioctl", kernel.ioctl)
+        return kernel
+
+    yield boot
+    assert _npu_descriptors(node) == before

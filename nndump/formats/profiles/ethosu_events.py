@@ -32,6 +32,16 @@ EVENTS = (*_FIRST, *_LATENCY_AND_ECC, *_family("AXI1", _AXI), "ECC_SB1")
 EVENTS_BEFORE_21_11 = (*_FIRST, *_family("AXI1", _AXI), *_LATENCY_AND_ECC, "ECC_SB1")
 
 
+def npu_name(macs_per_cycle: int | None, product: int | None, architecture: int | None) -> str | None:
+    """U55, U65 or U85, from the major numbers in its capabilities. All three come with 256 MACs."""
+    macs = macs_per_cycle or 0
+    if (architecture or 0) >= 2 or macs > 512:
+        return "U85"
+    if macs == 512 or product == 6:
+        return "U65"
+    return "U55" if 0 < macs < 256 or product == 4 else None
+
+
 def pmu_counter(slot: int, event: int, value: int, names: tuple[str, ...] = EVENTS) -> Counter:
     counter = Counter(f"event {event}", value, slot=slot, event=event)
     return named_counter(counter, names[event]) if event < len(names) else counter

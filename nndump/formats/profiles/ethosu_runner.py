@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nndump.core.profile import Counter, Profile, Run
-from nndump.formats.profiles.ethosu_events import EVENTS, EVENTS_BEFORE_21_11, pmu_counter
+from nndump.formats.profiles.ethosu_events import EVENTS, EVENTS_BEFORE_21_11, npu_name, pmu_counter
 from nndump.formats.profiles.ethosu_tensors import split_bytes
 from nndump.formats.profiles.source import Format, Source, cut_short
 
@@ -99,14 +99,8 @@ def _slots(text: str) -> dict[int, int]:
 def _hardware(text: str) -> dict[str, Any]:
     exponent = re.search(r"macs_per_cc: ?(\d\d?)\s", text)
     macs = 2 ** int(exponent[1]) if exponent else None
-    npu = None
-    if re.search(r"architecture: ?\{ major=[2-9]", text) or (macs or 0) > 512:
-        npu = "U85"
-    elif macs == 512 or re.search(r"product: ?\{ major=6,", text):
-        npu = "U65"
-    elif macs and macs < 256:
-        npu = "U55"
-    return {"npu": npu, "macs_per_cycle": macs}
+    majors = {name: int(major) for name, major in re.findall(r"(product|architecture): ?\{ major=(\d\d?),", text)}
+    return {"npu": npu_name(macs, majors.get("product"), majors.get("architecture")), "macs_per_cycle": macs}
 
 
 def _event_names(text: str, npu: str | None, events: list[int], warnings: list[str]) -> tuple[str, ...]:
