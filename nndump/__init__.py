@@ -12,6 +12,7 @@ _HOMES = {
     "Comparison": "analysis.results",
     "Converter": "api.converters",
     "DataType": "core",
+    "Diagnosis": "analysis.debugging.results",
     "Finding": "analysis.results",
     "FormatError": "core",
     "Graph": "core",
@@ -29,6 +30,7 @@ _HOMES = {
     "Verdict": "analysis.results",
     "check": "api.checking",
     "convert": "api.converting",
+    "debug": "api.debugging",
     "diff": "api.diffing",
     "export": "api.exporting",
     "graph": "api.graphs",
@@ -48,6 +50,7 @@ __all__ = [
     "Comparison",
     "Converter",
     "DataType",
+    "Diagnosis",
     "Finding",
     "FormatError",
     "Graph",
@@ -65,6 +68,7 @@ __all__ = [
     "Verdict",
     "check",
     "convert",
+    "debug",
     "diff",
     "export",
     "graph",
@@ -79,12 +83,14 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from nndump.analysis.debugging.results import Diagnosis
     from nndump.analysis.results import Cause, Comparison, Finding, Verdict
     from nndump.analysis.timing.results import Timing
     from nndump.api.captures import open, rename
     from nndump.api.checking import check
     from nndump.api.converters import Converter
     from nndump.api.converting import convert
+    from nndump.api.debugging import debug
     from nndump.api.diffing import diff
     from nndump.api.exporting import export
     from nndump.api.graphs import graph, load_graph

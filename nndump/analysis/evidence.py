@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 from nndump.core import FloatArray, Graph, Layer, Network, Problem, Request, StoredTensor
@@ -34,6 +35,8 @@ class Cause(StrEnum):
     WIRING = "wiring"
     MISSING_LAYER = "missing_layer"
     EXTRA_LAYER = "extra_layer"
+    CRASH = "crash"
+    UNSTABLE = "unstable"
     KERNEL = "kernel"
     UNKNOWN = "unknown"
 
@@ -110,6 +113,8 @@ class Finding:
     later_faults: tuple[LayerRef, ...] = field(default=(), repr=False)  # Blamed layers that its error reaches.
     between: tuple[tuple[Layer, Layer], ...] = field(default=(), repr=False, compare=False)
     """Where a missing layer belongs: each layer of the candidate that should feed it, with one that should read it."""
+    operators: tuple[int, ...] = ()  # From `debug`: the fewest that fail together on the device, most often one.
+    reproducer: Path | None = None  # From `debug`: the folder of a small model that was seen to fail.
 
 
 def culprit(finding: Finding) -> Layer | None:

@@ -67,7 +67,7 @@ def _in_graph(evidence: Evidence, layer: LayerRef | None) -> Layer | None:
 
 def _reached(evidence: Evidence, finding: Finding) -> set[int]:
     graph = evidence.graph
-    if graph is None:
+    if graph is None or finding.cause is Cause.CRASH:
         return set()
     if layer := _in_graph(evidence, finding.layer):
         return graph.downstream(layer.id) - {layer.id}

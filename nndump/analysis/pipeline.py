@@ -38,6 +38,10 @@ def check(capture: Capture, source: Source | None, budget: Budget) -> Comparison
 
 
 def check_network(network: Network, source: Source | None, budget: Budget) -> NetworkResult:
+    return decided(examine(network, source, budget))
+
+
+def examine(network: Network, source: Source | None, budget: Budget) -> Evidence:
     """One network against a replay of itself, and against the model that it was converted from."""
     converted = has_model(network)
     if source and not converted:
@@ -45,7 +49,7 @@ def check_network(network: Network, source: Source | None, budget: Budget) -> Ne
     if not has_model(network):
         cause = f"no one part of {source.path} fits its dumps" if source else "name its .tflite with --model"
         gap = Problem(f"network {network.id} has no usable .armnn, so there is nothing to replay; {cause}.")
-        return _decided(Evidence(candidate=network, gaps=(*network.problems, gap)))
+        return Evidence(candidate=network, gaps=(*network.problems, gap))
 
     found = survey(network, network.requests, budget)
     if source:
@@ -53,10 +57,8 @@ def check_network(network: Network, source: Source | None, budget: Budget) -> Ne
             network, source, found, budget, converted=converted and network.model_path != source.path
         )
     gaps = filter(None, (*network.problems, *found.gaps, *found.unsupported, found.nan_warning, _one_input(network)))
-    return _decided(
-        Evidence(
-            candidate=network, gaps=tuple(gaps), layers=found.layers, by_replay=found.outputs, findings=found.findings
-        )
+    return Evidence(
+        candidate=network, gaps=tuple(gaps), layers=found.layers, by_replay=found.outputs, findings=found.findings
     )
 
 
@@ -95,10 +97,10 @@ def diff_network(evidence: Evidence, source: Source | None, budget: Budget) -> N
         else:
             gap = remark(f"{source.path}: does not fit network {reference.id}'s tensors.")
             evidence = replace(evidence, gaps=(*evidence.gaps, gap))
-    return _decided(replay_both_sides(evidence, budget))
+    return decided(replay_both_sides(evidence, budget))
 
 
-def _decided(evidence: Evidence) -> NetworkResult:
+def decided(evidence: Evidence) -> NetworkResult:
     return network_result(evidence, decide(evidence))
 
 

@@ -93,6 +93,14 @@ WEIGHT_ROUNDING_SLACK, REWRITE_TOLERANCE = 1.02, 0.02
 """Converters round in float32 and nudge a range so that zero is exact; and a rewrite's constants, such as a hard
 swish's 1/3, may be quantized. Derived: an 8-bit constant is within 1%."""
 
+# Pieces of a model on a device.
+
+LONGEST_FUSION = 3
+"""Of more operators that fail only together, none is blamed. Derived: a pad, a convolution, an activation."""
+
+UNSTABLE_RETRIES = 5
+"""Runs spent on the layer of a fault that comes and goes. Chosen: one that shows in half of them is caught at 97%."""
+
 # Pairing.
 
 SAME_INPUT, NEAR_MIXUP = 0.03, 0.1

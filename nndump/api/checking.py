@@ -32,16 +32,17 @@ def check(
     if path.is_file() and not is_capture(path):
         raise NndumpError(f"{path}: is a file; check takes a dump directory, a folder of tensors or an archive.")
     capture = scan(path, Path(layers) if layers else None, model_path)
-    return pipeline.check(capture, _source(model_path) if model_path else None, Budget(budget, progress))
+    return pipeline.check(capture, open_source(model_path) if model_path else None, Budget(budget, progress))
 
 
-def _source(path: Path) -> Source:
+def open_source(path: Path, kernels: litert.LiteRt | None = None) -> Source:
+    """`kernels` are LiteRT's reference ones, for a caller that opens many models."""
     graph = read_graph(path)
     if graph.structure_only:
         raise NndumpError(f"{path}: has no weights; --model takes a .tflite or an .armnn file.")
     if path.suffix.lower() != ".tflite" or not litert.available():
         return Source(path, graph)
-    device = litert.LiteRt(timeout=litert.REFERENCE_TIMEOUT)  # Its process starts on use, and ends with it.
+    device = kernels or litert.LiteRt(timeout=litert.REFERENCE_TIMEOUT)  # Its process starts on use, and ends with it.
 
     def runtime(inputs: Sequence[Array]) -> dict[Port, Tensor]:
         outputs = device.run(path, [Tensor(values) for values in inputs]).outputs

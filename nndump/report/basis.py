@@ -3,6 +3,7 @@
 from nndump.analysis.results import Comparison, Finding, Located, NetworkResult, Role
 from nndump.core.wording import count, some
 from nndump.report.comparison_words import blamed, short_name
+from nndump.report.debugging import device_rows
 
 Rows = list[tuple[str, str]]
 
@@ -11,7 +12,7 @@ def basis(result: NetworkResult, comparison: Comparison) -> Rows:
     """Each row is a label and its sentences. Two bare tensors need none."""
     if not result.candidate:
         return []
-    rows = [("Measured", _measured(result)), ("Inferred", _inferred(result))]
+    rows = [("Measured", _measured(result)), ("Inferred", _inferred(result)), *device_rows(comparison)]
     return [(label, words) for label, words in rows if words]
 
 

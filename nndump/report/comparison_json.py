@@ -4,6 +4,7 @@ from dataclasses import fields
 
 from nndump.analysis.results import Comparison, Finding, LayerRef, LayerResult, Metrics, NetworkResult, TensorResult
 from nndump.report.comparison_words import layer_name
+from nndump.report.debugging import diagnosis_fields
 
 Document = dict[str, object]
 
@@ -21,6 +22,7 @@ def comparison_json(comparison: Comparison) -> Document:
         "tensors": [_tensor(tensor) for tensor in comparison.tensors],
         "layers": [_layer_row(network, row) for network in comparison.networks for row in network.layers],
         "warnings": comparison.warnings,
+        **diagnosis_fields(comparison),
     }
 
 
@@ -50,6 +52,8 @@ def finding_json(finding: Finding) -> Document:
         "located_by": finding.located_by,
         "inherited": finding.inherited,
         "candidates": [finding_json(other) for other in finding.candidates],
+        "operators": finding.operators,
+        "reproducer": finding.reproducer,
     }
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from nndump.analysis.results import Cause, Comparison, NetworkResult, TensorResult, Verdict
 from nndump.core.wording import count
 from nndump.report.comparison_words import blamed, details, figure, layer_name, reassurance, statement, subject
+from nndump.report.debugging import device_rows
 from nndump.report.terminal import printable
 
 
@@ -37,6 +38,7 @@ def headline(comparison: Comparison) -> str:
 def plain_report(comparison: Comparison) -> str:
     lines = [f"{comparison.verdict.upper()}  {headline(comparison)}"]
     lines += [line for network in comparison.networks if network.verdict.exit_code for line in _lines(network)]
+    lines += [f"{label}: {words}" for label, words in device_rows(comparison)]
     lines += [f"warning: {warning}" for warning in comparison.warnings]
     return "\n".join(map(printable, lines))
 

@@ -19,9 +19,9 @@ from tests.paths import ROOT, SAMPLES
 
 NAMES = {
     nndump: """
-        check convert diff export graph load load_graph load_model open profile rename run save
-        Capture Cause Comparison Converter DataType Finding Graph Layer Model Port Profiler Quantization Recorder
-        Tensor TensorInfo Timing Verdict FormatError NndumpError NndumpWarning
+        check convert debug diff export graph load load_graph load_model open profile rename run save
+        Capture Cause Comparison Converter DataType Diagnosis Finding Graph Layer Model Port Profiler Quantization
+        Recorder Tensor TensorInfo Timing Verdict FormatError NndumpError NndumpWarning
     """,
     nndump.nnapi: """
         bias_info dequantize is_dynamic is_quantized memory_from_pool model_summary operand_summary
@@ -38,6 +38,8 @@ SIGNATURES = {
     "check": "directory, *, model=None, layers=None, budget=None, progress=...",
     "convert": """source, destination, *, to=None, dequantize=False, model=None, layers=None, info=None, force=False,
         progress=...""",
+    "debug": """model, device, inputs=(), output=None, *, device_options=None, backend=None, synthetic=False, repeat=0,
+        budget=None, force=False, progress=...""",
     "diff": """reference, candidate, *, tolerance=None, atol=None, rtol=None, model=None, layers=None,
         reference_layers=None, info=None, budget=None, progress=...""",
     "devices.open_device": "device, options=None",
@@ -103,7 +105,7 @@ VALUES = {
     nndump.Cause: """
         input output_order stale
         layout channel_order gain channel_gain offset channel_offset negated clamp shift unwritten non_finite
-        weights weight_layout quantization parameters wiring missing_layer extra_layer kernel unknown
+        weights weight_layout quantization parameters wiring missing_layer extra_layer crash unstable kernel unknown
     """,
     nndump.DataType: """
         Float32 Float16 BFloat16 Float64 QAsymmU8 QAsymmS8 QSymmS8 QSymmS16 Signed32 Signed64 Boolean
@@ -125,7 +127,8 @@ ATTRIBUTES = {
     "load_model": "graph inputs outputs",
     "diff": "verdict findings tensors warnings networks",
     "diff.tensors.0": "network request name verdict metrics",
-    "diff.findings.0": "cause evidence layer network requests error_before error_after unit inherited candidates",
+    "diff.findings.0": "cause evidence layer network requests error_before error_after unit inherited candidates"
+    " operators reproducer",
     "diff.findings.0.layer": "type name reference_guid candidate_guid",
     "profile": "unit total warnings layers ranked",
     "profile.against": "failed",
@@ -143,6 +146,8 @@ COMPARING = f"--model --layers --budget -v --verbose --junit {EXPORTS}"
 FLAGS = {
     "diff": f"--tolerance --atol --rtol --reference-layers {TYPING} {COMPARING}",
     "check": COMPARING,
+    "debug": f"""--device --device-option -i --input -o --output --synthetic --repeat --budget -v --verbose --junit
+        {EXPORTS}""",
     "ls": "--layers --model",
     "show": f"--layer --iteration --slot -o --output --nchw --model {TYPING} --force",
     "convert": f"--to --dequantize --model --layers {TYPING} --force",
@@ -158,6 +163,8 @@ COMPARISON = "verdict rule reference candidate networks findings tensors layers 
 FIELDS = {
     "diff {samples}/int8 {samples}/int8": COMPARISON,
     "check {samples}/int8": COMPARISON,
+    "debug {samples}/residual_int8.tflite --device replay": f"""
+        {COMPARISON} device placement runs reproducers workaround rewrites""",
     "ls {samples}/int8": "directory networks tensors problems",
     "show {samples}/int8/0_1.dump_Output0.dump": """
         kind name file shape dtype quantization inferred elements missing statistics histogram first_values warnings
@@ -180,7 +187,7 @@ COMPARISON_ROWS = {
     "networks": "reference candidate verdict rule requests",
     "findings": """
         cause evidence layer network requests error_before error_after unit inherited candidates
-        error_in faults_in_error error_after_all located_by
+        error_in faults_in_error error_after_all located_by operators reproducer
     """,
     "tensors": """
         network request name verdict rule note compared missing mismatches max_abs_error max_error_index

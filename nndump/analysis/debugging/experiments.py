@@ -1,0 +1,200 @@
+"""One run of a model on the device, judged as `check` judges a capture."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+from nndump.analysis import pipeline
+from nndump.analysis.evidence import Agreement, Evidence
+from nndump.analysis.locate.search import Budget
+from nndump.analysis.locate.source_model import Source
+from nndump.analysis.results import NetworkResult
+from nndump.core import Graph, Network, Port, Progress, Request, StoredTensor, Tensor
+from nndump.devices import Device, Hang, Placement, RunError, Where
+from nndump.formats.editing import Editor, Piece, open_editor
+from nndump.formats.models import read_graph
+
+# Once a device has hung, a run gets this many times as long as the slowest that ended, and at least these seconds.
+_PATIENCE, _LEAST_PATIENCE = 10, 10.0
+
+
+class Purpose(StrEnum):
+    LOCATE = "locate"
+    REDUCE = "reduce"
+    WORKAROUND = "workaround"
+
+
+@dataclass(frozen=True)
+class Observed:
+    """What went into a graph, and what the device made of it."""
+
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    layers: Mapping[Port, Tensor] = field(default_factory=dict)
+    number: int = 1
+
+    def as_request(self) -> Request:
+        inputs = {index: _stored(f"Input{index}", tensor) for index, tensor in enumerate(self.inputs)}
+        outputs = {index: _stored(f"Output{index}", tensor) for index, tensor in enumerate(self.outputs)}
+        layers = {port: _stored(f"layer {port.layer}", tensor) for port, tensor in self.layers.items()}
+        return Request(self.number, inputs, outputs, layers)
+
+
+def _stored(name: str, tensor: Tensor) -> StoredTensor:
+    return StoredTensor(name, tensor.info, lambda: tensor)
+
+
+@dataclass(frozen=True)
+class Judge:
+    """The one way from `debug` to the pipeline."""
+
+    backend: str | None
+    budget: int | None
+    open_source: Callable[[bytes], Source]  # A model, with another runtime for the layers that replay lacks.
+
+    def evidence(
+        self, graph: Graph, observed: Sequence[Observed], *, search: bool, model: bytes | None = None
+    ) -> Evidence:
+        """Without `search` for a cause, the answer is quick, and a fault that stays within rounding is missed."""
+        network = Network(0, tuple(each.as_request() for each in observed), graph)
+        budget = Budget(self.budget if search else 0)
+        evidence = pipeline.examine(network, None, budget)
+        unreplayed = any(each.candidate and not each.metrics for each in evidence.by_replay.values())
+        return pipeline.examine(network, self.open_source(model), budget) if model and unreplayed else evidence
+
+    def __call__(self, graph: Graph, observed: Sequence[Observed], *, search: bool) -> NetworkResult:
+        return pipeline.decided(self.evidence(graph, observed, search=search))
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """What became of one graph in one run. It is judged when first asked."""
+
+    graph: Graph
+    observed: Observed
+    judge: Judge
+    model: bytes | None  # The file that ran, unless it held other graphs too.
+    search: bool = False
+    error: RunError | None = None
+    placement: Placement = field(default_factory=Placement)
+    on_cpu: frozenset[int] = frozenset()  # Operators that did, or may have, run on the CPU only because of the edit.
+
+    @cached_property
+    def evidence(self) -> Evidence:
+        return self.judge.evidence(self.graph, [self.observed], search=self.search, model=self.model)
+
+    @cached_property
+    def result(self) -> NetworkResult:
+        return pipeline.decided(self.evidence)
+
+    @property
+    def exact(self) -> bool:
+        return not self.error and all(each.agreement == Agreement() for each in self.evidence.by_replay.values())
+
+    @property
+    def wrong(self) -> bool:
+        return not self.error and self.placement.where is not Where.CPU and bool(self.result.findings)
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.error) or self.wrong
+
+    @property
+    def passed(self) -> bool:
+        """On the device: the CPU's right answer says nothing about it."""
+        return not self.error and not self.on_cpu and not self.result.verdict.exit_code
+
+    def fails_like(self, other: "Outcome") -> bool:
+        """A piece may be refused for the inputs that cutting gave it, and that is not the model's wrong output."""
+        return type(self.error) is type(other.error) and self.failed
+
+
+class Lab:
+    """A device, with a count of its runs by purpose."""
+
+    def __init__(self, device: Device, judge: Judge, folder: Path, progress: Progress) -> None:
+        self.device = device
+        self.judge = judge
+        self.folder = folder  # For the edited models.
+        self.runs: Counter[str] = Counter()
+        self.notes: list[str] = []
+        self.has_worked = False  # Some run gave outputs.
+        self._has_hung = False
+        self._slowest = 0.0
+        self._progress = progress
+        self.begin(Purpose.LOCATE, "", 1)
+
+    def begin(self, purpose: Purpose, task: str, expected_runs: int) -> None:
+        self._purpose, self._task, self._expected_runs = purpose, task, expected_runs
+        self._start = self.runs[purpose]
+
+    def save(self, model: bytes, suffix: str, stem: str = "model") -> Path:
+        path = self.folder / f"{stem}{suffix}"
+        path.write_bytes(model)
+        return path
+
+    def run(
+        self, path: Path, graph: Graph, inputs: Sequence[Tensor], *, search: bool = False, patient: bool = False
+    ) -> Outcome:
+        """Only a `patient` run is sure to get the device's whole time limit, so only its hang may be reported."""
+        done = self.runs[self._purpose] - self._start
+        self._progress(self._task, done, max(self._expected_runs, done + 1))
+        self.runs[self._purpose] += 1
+        outcome = Outcome(graph, Observed(inputs, ()), self.judge, path.read_bytes(), search)
+        limit, start = self.device.timeout, time.monotonic()
+        if self._has_hung and self.has_worked and not patient:
+            self.device.timeout = min(limit, max(round(_PATIENCE * self._slowest), _LEAST_PATIENCE))
+        try:
+            run = self.device.run(path, inputs)
+        except RunError as error:
+            self._has_hung |= isinstance(error, Hang)
+            # The file is gone by the time that the user reads this.
+            return replace(outcome, error=type(error)(str(error).removeprefix(f"{path}: ").rstrip(".")))
+        finally:
+            self.device.timeout = limit
+        self.has_worked = True
+        self._slowest = max(self._slowest, time.monotonic() - start)
+        self.notes += [note for note in run.notes if str(self.folder) not in note and note not in self.notes]
+        return replace(outcome, observed=Observed(inputs, run.outputs), placement=run.placement)
+
+    def run_built(self, model: bytes, suffix: str, inputs: Sequence[Tensor], *, search: bool = False) -> Outcome:
+        """It is judged by what the file says, and not by what was meant, so a slip in writing accuses no device."""
+        path = self.save(model, suffix)
+        return self.run(path, read_graph(path), inputs, search=search)
+
+    def run_pieces(
+        self,
+        editor: Editor,
+        pieces: Sequence[Piece],
+        feed: Callable[[Port], Tensor],
+        *,
+        search: bool = False,
+        patient: bool = False,
+    ) -> list[Outcome]:
+        """In one run, side by side. `on_cpu` holds all that fell back."""
+        path = self.save(editor.cut(pieces), editor.suffix)
+        inputs = [[feed(port) for port in piece.inputs] for piece in pieces]
+        fed = [tensor for own in inputs for tensor in own]
+        together = self.run(path, pieces[0].graph, fed, search=search, patient=patient)
+        outputs = iter(together.observed.outputs)
+        model = together.model if len(pieces) == 1 else None
+        outcomes = []
+        for piece, own, on_cpu in zip(pieces, inputs, _fallen(path, pieces, together.placement), strict=True):
+            observed = Observed(own, list(islice(outputs, len(piece.outputs))))
+            outcomes.append(replace(together, graph=piece.graph, observed=observed, model=model, on_cpu=on_cpu))
+        return outcomes
+
+
+def _fallen(path: Path, pieces: Sequence[Piece], placement: Placement) -> list[frozenset[int]]:
+    """The operators of each piece that may have run on the CPU, by their positions in the model that was cut."""
+    if not placement.fell_back:
+        return [frozenset()] * len(pieces)
+    if placement.where is Where.CPU or not placement.on_cpu:
+        return [frozenset(piece.positions) for piece in pieces]
+    in_cut = iter(open_editor(path).operators)
+    return [frozenset(p for p in piece.positions if next(in_cut, None) in placement.on_cpu) for piece in pieces]

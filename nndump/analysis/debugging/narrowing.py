@@ -1,0 +1,123 @@
+"""Finds the fewest operators that show a fault which none of them shows alone.
+
+Exposing a tensor stops its operators from being fused, and its memory from being reused, so such faults vanish when
+they are looked at. Here pieces are run with only their ends exposed.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import replace
+
+from nndump.analysis import thresholds
+from nndump.analysis.debugging.cutting import Cutter
+from nndump.analysis.debugging.experiments import Outcome
+from nndump.analysis.debugging.rewrites import Draft, copy_after, copy_before
+from nndump.analysis.debugging.values import at, identical
+from nndump.formats.editing import CannotEdit
+
+Group = tuple[int, ...]
+
+_WINDOW = 8  # Operators in a piece that has a residual block whole, and still a narrow band.
+
+
+def find_hidden(cutter: Cutter) -> None:
+    """Until the rest of the model passes, or gives what it gave with every tensor exposed."""
+    while (rest := cutter.rest()) and not cutter.varies:
+        current = cutter.run(rest, search=False) if cutter.faults else cutter.whole
+        if not current or (current.error and not current.fails_like(cutter.whole)):
+            return
+        ends = [layer.inputs[0] for layer in current.graph.outputs]
+        if not current.error and identical(current.observed.outputs, at(cutter.latest, ends)):
+            return
+        known = len(cutter.faults)
+        if not current.error:
+            _try_groups(cutter, rest, in_doubt=not current.passed)
+        if len(cutter.faults) == known and current.failed and not cutter.varies:
+            _narrow(cutter, rest, current)
+        if len(cutter.faults) == known:
+            return
+
+
+def try_with_feeders(cutter: Cutter, position: int) -> None:
+    """For an operator that is right alone and was wrong in the model: it may depend on what comes before it."""
+    if position not in cutter.rest():
+        return
+    positions = cutter.leading_to(position, cutter.rest())
+    outcome = cutter.run(positions, search=False) if len(positions) > 1 else None
+    if outcome and outcome.wrong:
+        _narrow(cutter, positions, outcome, end_known=True)
+
+
+def _try_groups(cutter: Cutter, rest: Sequence[int], *, in_doubt: bool) -> None:
+    """Small groups side by side in one run. Each is judged far more sharply than the whole model can be."""
+    for group, beside_others in cutter.run_together(_groups(cutter, rest, with_windows=in_doubt)).items():
+        if cutter.varies or not set(group) <= set(cutter.rest()):
+            continue
+        short = len(group) <= thresholds.LONGEST_FUSION
+        search = short and in_doubt
+        alone = cutter.run(group, search=search) if replace(beside_others, search=search).wrong else None
+        if alone and alone.wrong:
+            (_blame if short else _narrow)(cutter, group, alone)
+
+
+def _groups(cutter: Cutter, rest: Sequence[int], *, with_windows: bool) -> list[Group]:
+    """Each operator with one that feeds it, then chains of three, and then overlapping windows."""
+    left = set(rest)
+    pairs = [(first, last) for last in rest for first in cutter.feeders[last] if first in left]
+    chains = [(first, *pair) for pair in pairs for first in cutter.feeders[pair[0]] if first in left]
+    if not with_windows or len(rest) <= _WINDOW:
+        return [*pairs, *chains]
+    starts = range(0, len(rest) - _WINDOW // 2, _WINDOW // 2)
+    return [*pairs, *chains, *(tuple(rest[start : start + _WINDOW]) for start in starts)]
+
+
+def _narrow(cutter: Cutter, positions: Sequence[int], failure: Outcome, *, end_known: bool = False) -> None:
+    """Blame the shortest run of these operators that fails as they all do: first its end, then its start."""
+    seen: dict[Group, Outcome | None] = {tuple(positions): failure}
+
+    def fails(some: Sequence[int]) -> bool:
+        if tuple(some) not in seen:
+            seen[tuple(some)] = cutter.run(some, search=len(some) <= thresholds.LONGEST_FUSION)
+        outcome = seen[tuple(some)]
+        return bool(outcome and outcome.fails_like(failure))
+
+    head = positions
+    if not end_known:
+        head = positions[: 2 + bisect_left(range(2, len(positions)), True, key=lambda end: fails(positions[:end]))]
+    feeding = cutter.leading_to(head[-1], head)
+    # Most such faults need only a neighbour, so that is tried before the bisection.
+    run: Sequence[int] = feeding[-2:]
+    if not fails(run):
+        head = feeding if fails(feeding) else head
+        run = head[-2 - bisect_left(range(2, len(head)), True, key=lambda length: fails(head[-length:])) :]
+    _blame(cutter, run, seen[tuple(run)] or failure)
+
+
+def _blame(cutter: Cutter, positions: Sequence[int], failure: Outcome) -> None:
+    fault = cutter.reproduce(positions, failure)
+    if fault and fault.unstable and len(positions) > 1:
+        cutter.varies = True  # Then the pieces that passed may have been lucky.
+    elif fault:
+        cutter.faults.append(replace(fault, culprit=_culprit(cutter, positions, failure)))
+
+
+def _culprit(cutter: Cutter, positions: Sequence[int], failure: Outcome) -> int | None:
+    """An end of the run that fails beside a mere copy too; or else the operator that the others are fused into."""
+    if len(positions) == 1:
+        return positions[0]
+    if len(positions) > thresholds.LONGEST_FUSION:
+        return None
+    editor = cutter.editor
+    for position, rewrite in ((positions[0], copy_after), (positions[-1], copy_before)):
+        try:
+            piece = editor.piece([position])
+            draft = Draft(piece.graph, editor.operators[position])
+            rewrite(draft)
+            model = editor.build(draft.graph())
+        except CannotEdit:
+            continue
+        inputs = [cutter.feed(port) for port in piece.inputs]
+        if cutter.lab.run_built(model, editor.suffix, inputs, search=True).fails_like(failure):
+            return position
+    weighted = [position for position in positions if "weights" in editor.operators[position][0].weights]
+    return weighted[0] if len(weighted) == 1 else positions[-1]

@@ -1,0 +1,197 @@
+"""Makes the smallest and plainest model that still fails on the device, for a bug report."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from nndump.analysis.debugging import shrinking
+from nndump.analysis.debugging.cutting import Fault
+from nndump.analysis.debugging.experiments import Lab, Outcome
+from nndump.analysis.debugging.results import Reproducer
+from nndump.analysis.debugging.shrinking import Case, Crop
+from nndump.analysis.debugging.values import expected_outputs, replayed
+from nndump.analysis.evidence import Cause, Finding, is_explained
+from nndump.core import Port, Tensor
+from nndump.core.ops import spec
+from nndump.devices import Hang, RunError
+from nndump.formats.editing import CannotEdit, Editor, Piece, open_editor
+
+MOST_RUNS = 40
+_MOST_HANGS = 6  # Each run that still fails takes the whole time limit.
+_SEEDS = 3
+_UNSTABLE_TRIES = 3
+# Kernels work on blocks of a power of two, so faults often start just beyond one.
+_SIZES = sorted({*range(1, 7), *(2**power + more for power in range(3, 20) for more in (0, 1))})
+_PLAIN_TO_SEE = 0.03  # Of the output's range. A smaller error invites the reply that it is rounding.
+
+Refill = Callable[[Case], Case]
+
+
+class Reducer:
+    def __init__(self, lab: Lab, editor: Editor, fault: Fault) -> None:
+        self.lab = lab
+        self.editor = editor
+        self.fault = fault
+        self.outcome = fault.outcome
+        self._refill: Refill | None = None  # Makes the weights and inputs up anew, once such have been seen to fail.
+        self._last_run = lab.runs.total() + (_MOST_HANGS if isinstance(fault.outcome.error, Hang) else MOST_RUNS)
+        # A fault within the noise band shows only when its cause is searched for.
+        self._search = not fault.confirmed or not replace(fault.outcome, search=False).failed
+        self._least_error = 0.0
+
+    def reduce(self, finding: Finding) -> Reproducer | None:
+        """None if the fault was seen only in the whole model, and does not show in its own operators now."""
+        if self.fault.confirmed:
+            self._adopt(self.editor.piece(self.fault.positions), self.fault.outcome)
+        elif not self.fault.unstable or not self._attempt_piece(self.fault.positions, self._given()):
+            return None
+        self._least_error = min(_relative_error(self.outcome) / 2, _PLAIN_TO_SEE)
+        self._drop_operators()
+        self._drop_activations()
+        original = self.case
+        plain = partial(shrinking.synthetic, like=original, seed=0, plain=True)
+        varied = [partial(shrinking.synthetic, like=original, seed=seed, plain=False) for seed in range(_SEEDS)]
+        self._make_up([plain, *varied])
+        for axis in self._axes():
+            self._shrink(axis)
+        if self._refill is not plain:  # What is small may fail on values that were too tame for it when it was large.
+            self._make_up([plain] if self._refill else [plain, *varied])
+        if any(layer.weights["bias"].data.any() for layer in self.case.graph if "bias" in layer.weights):
+            self._attempt(lambda: shrinking.without_bias(self.case))
+        synthetic = bool(self._refill) and not open_editor(self.lab.save(self.model, self.editor.suffix)).opaque
+        expected = expected_outputs(self.case.graph, self.case.inputs) or self._by_litert(self.model, self.case) or ()
+        actual, evidence = tuple(self.outcome.observed.outputs), self._evidence(finding)
+        return Reproducer(self.model, self.case.graph, self.case.inputs, expected, actual, evidence, synthetic)
+
+    def _evidence(self, finding: Finding) -> str:
+        """Of the small model itself. On so few values other causes may fit by chance, so only the known one counts."""
+        if self.outcome.error:
+            return str(self.outcome.error)
+        if finding.cause is Cause.UNSTABLE:
+            return "its output varies from run to run"
+        found = replace(self.outcome, search=True).result.findings
+        same = [each.evidence for each in found if each.cause is finding.cause and is_explained(each)]
+        return f"its output is wrong: {same[0]}" if same else "its output is wrong"
+
+    def _fails(self, run: Callable[[], Outcome]) -> Outcome | None:
+        for _ in range(_UNSTABLE_TRIES if self.fault.unstable else 1):
+            if self.lab.runs.total() >= self._last_run:
+                return None
+            outcome = run()
+            if outcome.fails_like(self.fault.outcome):
+                return outcome if _relative_error(outcome) >= self._least_error else None
+        return None
+
+    def _attempt(self, make: Callable[[], Case]) -> bool:
+        """Go on from this case if the device fails on it."""
+        try:
+            case = make()
+            model = self.editor.build(case.graph)
+        except CannotEdit:
+            return False
+        run = partial(self.lab.run_built, model, self.editor.suffix, case.inputs, search=self._search)
+        outcome = self._fails(run)
+        if not outcome or (outcome.error and self._by_litert(model, case) == ()):
+            return False  # A device may well crash on a model that is not valid.
+        self.case, self.model, self.outcome = case, model, outcome
+        return True
+
+    def _by_litert(self, model: bytes, case: Case) -> tuple[Tensor, ...] | None:
+        """The outputs of LiteRT's reference kernels: none if they fail, and None if they cannot be asked."""
+        source = self.lab.judge.open_source(model)
+        if not source.runtime:
+            return None
+        try:
+            values = source.runtime([tensor.data for tensor in case.inputs])
+        except RunError:
+            return ()
+        return tuple(values[layer.inputs[0]] for layer in source.graph.outputs)
+
+    def _given(self) -> dict[Port, Tensor]:
+        return dict(zip(self.editor.inputs_of(*self.fault.positions), self.fault.inputs, strict=True))
+
+    def _adopt(self, piece: Piece, outcome: Outcome) -> None:
+        self.positions, self.model, self.outcome = piece.positions, self.editor.cut([piece]), outcome
+        self.case = Case(piece.graph, tuple(outcome.observed.inputs))
+
+    def _attempt_piece(self, positions: Sequence[int], values: Mapping[Port, Tensor]) -> bool:
+        try:
+            piece = self.editor.piece(positions)
+        except CannotEdit:
+            return False
+        if not all(port in values for port in piece.inputs):
+            return False
+        run = partial(self.lab.run_pieces, self.editor, [piece], values.__getitem__, search=self._search)
+        if outcome := self._fails(lambda: run()[0]):
+            self._adopt(piece, outcome)
+        return bool(outcome)
+
+    def _drop_operators(self) -> None:
+        """Locating found the ends of the run. Operators between them may have nothing to do with the fault."""
+        values = replayed(self.case.graph, self.case.inputs) | self._given()
+        for gone in self.positions[1:-1]:
+            self._attempt_piece([position for position in self.positions if position != gone], values)
+
+    def _drop_activations(self) -> None:
+        for layer in self.case.graph:
+            source = self.case.graph[layer.inputs[0].layer] if layer.type == "Activation" else None
+            if source and layer.operator and source.operator == layer.operator:
+                self._attempt(partial(shrinking.without_layer, self.case, layer))
+
+    def _make_up(self, refills: Sequence[Refill]) -> None:
+        for refill in refills:
+            if self._attempt(partial(refill, self.case)):
+                self._refill = refill
+                return
+
+    def _axes(self) -> Iterator[int | None]:
+        yield None
+        yield from range(-1, -1 - max(len(tensor.shape) for tensor in self.case.inputs), -1)
+
+    def _length(self, axis: int | None) -> int:
+        if axis is not None:
+            return max(tensor.shape[axis] for tensor in self.case.inputs if len(tensor.shape) >= -axis)
+        filters = (layer for layer in self.case.graph if spec(layer).weight_axes != "1HWC")
+        return max((layer.weights["weights"].shape[0] for layer in filters if "weights" in layer.weights), default=1)
+
+    def _shrink(self, axis: int | None) -> None:
+        case, length, place = self.case, self._length(axis), self._worst_place(axis)
+        sizes = [size for size in _SIZES if size < length]
+
+        def make(size: int) -> Case:
+            start = int(np.clip(place * length - size / 2, 0, length - size))
+            smaller = shrinking.cropped(case, Crop(axis, start, size))
+            return self._refill(smaller) if self._refill else smaller
+
+        def fails(size: int) -> bool:
+            return self._attempt(partial(make, size))
+
+        # Most faults need only one element along most axes. The last size that fails in a bisection is its smallest.
+        if sizes and not fails(sizes[0]):
+            bisect_left(sizes[1:], True, key=fails)
+
+    def _worst_place(self, axis: int | None) -> float:
+        """Where along an axis the output is most wrong, from 0 to 1. The values to keep are those that lead there."""
+        rows = [] if self.outcome.error else self.outcome.result.tensors
+        for row, tensor in zip(rows, self.outcome.observed.outputs, strict=True):
+            index, along = row.metrics and row.metrics.max_error_index, axis or -1
+            if index and len(index) >= -along and len(index) == len(tensor.shape):
+                return (index[along] + 0.5) / tensor.shape[along]
+        return 0.0
+
+
+def _relative_error(outcome: Outcome) -> float:
+    """The largest error, as a share of its output's range."""
+    if outcome.error:
+        return np.inf
+    shares = [0.0]
+    for row, tensor in zip(outcome.result.tensors, outcome.observed.outputs, strict=True):
+        if not np.isfinite(tensor.real).all():
+            return np.inf
+        low, high = tensor.info.real_range if tensor.info.quantization else (0.0, float(np.abs(tensor.real).max()))
+        error = row.metrics.max_abs_error if row.metrics else 0.0
+        shares.append(error / max(high - low, error) if error else 0.0)
+    return max(shares)

@@ -1,0 +1,43 @@
+"""What `debug` returns: the result of `check`, and what the device's runs add to it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nndump.analysis.results import Comparison
+from nndump.core import Graph, Tensor
+
+
+@dataclass(frozen=True)
+class Reproducer:
+    """A small model on which the device was seen to fail."""
+
+    model: bytes = field(repr=False)
+    graph: Graph = field(repr=False)
+    inputs: tuple[Tensor, ...] = field(repr=False)
+    expected: tuple[Tensor, ...] = field(repr=False)  # Empty if nothing on the host can run it.
+    actual: tuple[Tensor, ...] = field(repr=False)  # Empty if the device gave none.
+    evidence: str  # What is wrong in it, as a clause.
+    synthetic: bool  # None of the model's weights or inputs are in it.
+
+
+@dataclass(frozen=True)
+class Runs:
+    """How often the device ran a model, for each purpose."""
+
+    locate: int = 0
+    reduce: int = 0
+    workaround: int = 0
+
+
+@dataclass(frozen=True)
+class Diagnosis(Comparison):
+    """The result of `debug`."""
+
+    device: str = ""
+    placement: str = ""  # What ran where, in the model as it was given.
+    runs: Runs = Runs()
+    output: Path | None = None  # The directory for reproducers and the workaround.
+    reproducers: Mapping[Path, Reproducer] = field(default_factory=dict)  # By each finding's `reproducer`.
+    workaround: Path | None = None
+    rewrites: Mapping[int, str] = field(default_factory=dict)  # What the workaround does in each operator's place.

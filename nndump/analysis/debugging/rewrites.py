@@ -1,0 +1,305 @@
+"""Other ways to compute what one operator computes, which lead a device to other kernels.
+
+Each is a function that changes a `Draft` and says what it did, or returns None if it does not apply. It may be wrong:
+a rewrite is kept only if replay finds it equivalent.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from nndump.analysis.debugging.shrinking import cut, window_spans
+from nndump.core import DataType, Graph, Layer, Port, Tensor, TensorInfo
+from nndump.core.ops import Operands, spec
+
+_CONVOLUTIONS = ("Convolution2d", "DepthwiseConvolution2d")
+_NO_PADDING = (0, 0, 0, 0)
+_MOST_GROUPS = 32
+
+
+class Draft:
+    """A graph in which one operator is being rewritten. `main` is its first layer, and `last` its activation if any."""
+
+    def __init__(self, graph: Graph, own: Sequence[Layer]) -> None:
+        self.own = [graph[layer.id] for layer in own]
+        self.main, self.last = self.own[0], self.own[-1]
+        self.layers = {layer.id: layer for layer in graph}
+        self._ids = count(max(self.layers) + 1)
+        self.source = self.main.inputs[0]
+        self.shape = self.info(self.source).known_shape or ()
+        self.result = self.main.outputs[0]
+
+    def graph(self) -> Graph:
+        read = {port.layer for layer in self.layers.values() for port in layer.inputs}
+        return Graph(layer for layer in self.layers.values() if layer.id in read or layer.type in ("Input", "Output"))
+
+    def info(self, port: Port) -> TensorInfo:
+        return self.layers[port.layer].outputs[port.slot]
+
+    def add(self, kind: str, inputs: Sequence[Port], info: TensorInfo, **params: Any) -> Port:
+        return self.add_copy(Layer(0, kind, f"{self.main.name}/{kind}", tuple(inputs), (info,), params))
+
+    def add_copy(self, layer: Layer) -> Port:
+        layer = replace(layer, id=next(self._ids))
+        self.layers[layer.id] = layer
+        return Port(layer.id)
+
+    def moved(self, kind: str, source: Port, shape: Sequence[int], /, **params: Any) -> Port:
+        """Add a layer that only moves values, and so keeps their type."""
+        return self.add(kind, [source], replace(self.info(source), shape=tuple(shape), scalar=False), **params)
+
+    def variant(self, source: Port, shape: Sequence[int] | None = None, **changes: Any) -> Port:
+        """Add the main layer again, with another input, and other parameters or `weights`."""
+        weights = changes.pop("weights", self.main.weights)
+        output = replace(self.result, shape=tuple(shape)) if shape else self.result
+        params = {**self.main.params, **changes}
+        return self.add_copy(replace(self.main, inputs=(source,), outputs=(output,), params=params, weights=weights))
+
+    def redirect(self, old: Layer, new: Port) -> None:
+        """Have the readers of a layer read `new`, which may itself read that layer."""
+        for layer in list(self.layers.values()):
+            if layer.id != new.layer:
+                inputs = tuple(new if port == Port(old.id) else port for port in layer.inputs)
+                self.layers[layer.id] = replace(layer, inputs=inputs)
+
+    def finish(self, port: Port) -> None:
+        self.redirect(self.main, port)
+
+    def subsampled(self, source: Port, stride: Sequence[int]) -> Port:
+        batch, height, width, channels = self.info(source).known_shape or ()
+        shape = (batch, -(-height // stride[0]), -(-width // stride[1]), channels)
+        window = {"size": (1, 1), "padding": _NO_PADDING, "stride": tuple(stride), "layout": "NHWC"}
+        return self.moved(
+            "Pooling2d", source, shape, method="Max", rounding="Floor", padding_method="Exclude", **window
+        )
+
+    def copied(self, source: Port) -> Port:
+        """Through a 1x1 max pool where that can be, since compilers remove a Reshape that changes nothing."""
+        shape = self.info(source).known_shape or ()
+        return self.subsampled(source, (1, 1)) if len(shape) == 4 else self.moved("Reshape", source, shape, shape=shape)
+
+    def padded(self) -> Port:
+        top, bottom, left, right = self.main.params["padding"]
+        if self.main.params["padding"] == _NO_PADDING:
+            return self.source
+        padding = ((0, 0), (top, bottom), (left, right), (0, 0))
+        shape = [size + sum(sides) for size, sides in zip(self.shape, padding, strict=True)]
+        return self.moved("Pad", self.source, shape, padding=padding, mode="Constant", value=0.0)
+
+    @property
+    def is_convolution(self) -> bool:
+        main = self.main
+        return main.type in _CONVOLUTIONS and len(main.inputs) == 1 and main.params["layout"] == "NHWC"
+
+
+def stride_out(draft: Draft) -> str | None:
+    if not draft.is_convolution or (stride := draft.main.params["stride"]) == (1, 1):
+        return None
+    source, spans = draft.padded(), window_spans(draft.main)
+    if spans == [1, 1]:
+        draft.finish(draft.variant(draft.subsampled(source, stride), stride=(1, 1), padding=_NO_PADDING))
+        return "a 1x1 max pool before it takes the stride"
+    batch, height, width, _ = draft.info(source).known_shape or ()
+    shape = (batch, height - spans[0] + 1, width - spans[1] + 1, (draft.result.known_shape or ())[3])
+    draft.finish(draft.subsampled(draft.variant(source, shape, stride=(1, 1), padding=_NO_PADDING), stride))
+    return "a 1x1 max pool after it takes the stride"
+
+
+def padding_out(draft: Draft) -> str | None:
+    if not draft.is_convolution or draft.main.params["padding"] == _NO_PADDING:
+        return None
+    draft.finish(draft.variant(draft.padded(), padding=_NO_PADDING))
+    return "a Pad before it takes the padding"
+
+
+def activation_out(draft: Draft) -> str | None:
+    if draft.last is draft.main or draft.last.type != "Activation":
+        return None
+    draft.layers[draft.last.id] = replace(draft.last, operator=None)
+    return "its activation is an operator of its own"
+
+
+def _zeros_like(weights: Tensor, shape: Sequence[int]) -> Any:
+    zero = weights.info.quantization.zero_point if weights.info.quantization else 0
+    return np.full(shape, zero, weights.data.dtype)
+
+
+def dilation_out(draft: Draft) -> str | None:
+    if not draft.is_convolution or (dilation := draft.main.params["dilation"]) == (1, 1):
+        return None
+    weights = draft.main.weights["weights"]
+    data = _zeros_like(weights, (weights.shape[0], *window_spans(draft.main), weights.shape[3]))
+    data[:, :: dilation[0], :: dilation[1]] = weights.data
+    spread = {**draft.main.weights, "weights": Tensor(data, weights.info)}
+    draft.finish(draft.variant(draft.source, dilation=(1, 1), weights=spread))
+    return "zeros in its kernel take the place of the dilation"
+
+
+def _reshaped_weights(layer: Layer, data: Any) -> Mapping[str, Tensor]:
+    """With this data, whose first axis is the output's channels."""
+    info = layer.weights["weights"].info
+    if info.quantization and info.quantization.axis is not None:
+        info = replace(info, quantization=replace(info.quantization, axis=0))
+    return {**layer.weights, "weights": Tensor(data, info)}
+
+
+def depthwise_as_convolution(draft: Draft) -> str | None:
+    if not draft.is_convolution or draft.main.type != "DepthwiseConvolution2d":
+        return None
+    weights = draft.main.weights["weights"]
+    _, height, width, outputs = weights.shape
+    data, filters = _zeros_like(weights, (outputs, height, width, draft.shape[3])), np.arange(outputs)
+    data[filters, :, :, filters * draft.shape[3] // outputs] = np.moveaxis(weights.data[0], -1, 0)
+    dense = replace(draft.main, type="Convolution2d", weights=_reshaped_weights(draft.main, data))
+    draft.finish(draft.add_copy(dense))
+    return "it is an ordinary convolution, with zeros between the channels"
+
+
+def _in_parts(draft: Draft, parts: int, *, grouped: bool) -> None:
+    """Each part computes a run of the output's channels: from all of the input's, or if `grouped` from its own."""
+    *outer, channels = draft.result.known_shape or ()
+    results = []
+    for part in range(parts):
+        start, end = (channels * index // parts for index in (part, part + 1))
+        source = draft.source
+        if grouped:
+            size = (*draft.shape[:3], draft.shape[3] // parts)
+            source = draft.moved("Slice", source, size, begin=(0, 0, 0, part * size[3]), size=size)
+        weights = {name: cut(tensor, 0, start, end - start) for name, tensor in draft.main.weights.items()}
+        results.append(draft.variant(source, (*outer, end - start), weights=weights))
+    draft.finish(draft.add("Concat", results, draft.result, axis=len(outer)))
+
+
+def groups_apart(draft: Draft) -> str | None:
+    if not draft.is_convolution or draft.main.type != "Convolution2d":
+        return None
+    if not 1 < (groups := draft.shape[3] // draft.main.weights["weights"].shape[3]) <= _MOST_GROUPS:
+        return None
+    _in_parts(draft, groups, grouped=True)
+    return f"each of its {groups} groups is a convolution of its own"
+
+
+def channels_apart(draft: Draft) -> str | None:
+    weights = draft.main.weights.get("weights")
+    applies = draft.main.type == "FullyConnected" or (draft.is_convolution and draft.main.type == "Convolution2d")
+    if not applies or not weights or weights.shape[0] < 2:
+        return None
+    if draft.is_convolution and weights.shape[3] != draft.shape[3]:
+        return None  # Half of its filters would be spread over all of its groups.
+    _in_parts(draft, 2, grouped=False)
+    return "two operators compute half of its channels each"
+
+
+def broadcast_out(draft: Draft) -> str | None:
+    main, shape = draft.main, draft.result.known_shape or ()
+    elementwise = spec(main).operands in (Operands.COMMUTATIVE, Operands.ORDERED) and len(main.inputs) == 2
+    if not elementwise or main.type in ("Concat", "Stack", "BatchMatMul"):
+        return None
+    inputs = []
+    for port in main.inputs:
+        own = draft.info(port).known_shape or ()
+        if len(own) < len(shape):
+            own = (1,) * (len(shape) - len(own)) + own
+            port = draft.moved("Reshape", port, own, shape=own)
+        if own != shape:
+            multiples = tuple(full // size for full, size in zip(shape, own, strict=True))
+            port = draft.moved("Tile", port, shape, multiples=multiples)
+        inputs.append(port)
+    if tuple(inputs) == main.inputs:
+        return None
+    draft.finish(draft.add_copy(replace(main, inputs=tuple(inputs))))
+    return "its inputs are tiled, so that it does not broadcast"
+
+
+def as_fully_connected(draft: Draft) -> str | None:
+    if not draft.is_convolution or draft.main.type != "Convolution2d" or window_spans(draft.main) != [1, 1]:
+        return None
+    source, weights = draft.padded(), draft.main.weights["weights"]
+    if draft.main.params["stride"] != (1, 1):
+        source = draft.subsampled(source, draft.main.params["stride"])
+    shape = draft.result.known_shape or ()
+    rows = (int(np.prod(shape[:3])), draft.shape[3])
+    matrix = _reshaped_weights(draft.main, weights.data[:, 0, 0])
+    flat = draft.moved("Reshape", source, rows, shape=rows)
+    info = replace(draft.result, shape=(rows[0], shape[3]))
+    product = draft.add_copy(Layer(0, "FullyConnected", draft.main.name, (flat,), (info,), weights=matrix))
+    draft.finish(draft.moved("Reshape", product, shape, shape=shape))
+    return "it is a fully connected layer"
+
+
+def as_convolution(draft: Draft) -> str | None:
+    if draft.main.type != "FullyConnected" or len(draft.main.inputs) > 1:
+        return None
+    weights, shape = draft.main.weights["weights"], draft.result.known_shape or ()
+    image = (1, 1, int(np.prod(draft.shape)) // weights.shape[1], weights.shape[1])
+    source = draft.moved("Reshape", draft.source, image, shape=image)
+    params = {"padding": _NO_PADDING, "stride": (1, 1), "dilation": (1, 1), "layout": "NHWC"}
+    info, filters = replace(draft.result, shape=(*image[:3], shape[-1])), weights.data[:, None, None]
+    layer = Layer(
+        0, "Convolution2d", draft.main.name, (source,), (info,), params, _reshaped_weights(draft.main, filters)
+    )
+    draft.finish(draft.moved("Reshape", draft.add_copy(layer), shape, shape=shape))
+    return "it is a 1x1 convolution"
+
+
+def _as_float(info: TensorInfo) -> TensorInfo:
+    return replace(info, dtype=DataType.FLOAT32, quantization=None) if info.quantization else info
+
+
+def _dequantized(tensor: Tensor) -> Tensor:
+    return Tensor.from_real(tensor.real, _as_float(tensor.info))
+
+
+def in_float(draft: Draft) -> str | None:
+    main, last = draft.main, draft.last
+    infos = [*map(draft.info, main.inputs), *(tensor.info for tensor in main.weights.values())]
+    if not any(info.quantization for info in infos) or main.type in ("Quantize", "Dequantize", "Cast"):
+        return None
+    inputs = {}
+    for port in main.inputs:
+        source, info = draft.layers[port.layer], draft.info(port)
+        if info.quantization and source.type == "Constant" and source.weights:
+            value = _dequantized(source.weights["value"])
+            inputs[port] = draft.add_copy(replace(source, outputs=(value.info,), weights={"value": value}))
+        elif info.quantization and port not in inputs:
+            inputs[port] = draft.add("Dequantize", [port], _as_float(info))
+    for layer in draft.own:
+        weights = {name: _dequantized(tensor) for name, tensor in layer.weights.items()}
+        ports, outputs = tuple(inputs.get(port, port) for port in layer.inputs), (_as_float(layer.outputs[0]),)
+        draft.layers[layer.id] = replace(layer, inputs=ports, outputs=outputs, weights=weights)
+    if last.outputs[0].quantization:
+        draft.redirect(last, draft.add("Quantize", [Port(last.id)], last.outputs[0]))
+    return "it runs in float"
+
+
+def copy_before(draft: Draft) -> str | None:
+    """For a fault that needs two operators to meet."""
+    inputs = [port if draft.layers[port.layer].type == "Constant" else draft.copied(port) for port in draft.main.inputs]
+    draft.finish(draft.add_copy(replace(draft.main, inputs=tuple(inputs))))
+    return "a copy keeps it apart from the operator before it"
+
+
+def copy_after(draft: Draft) -> str | None:
+    draft.redirect(draft.last, draft.copied(Port(draft.last.id)))
+    return "a copy keeps it apart from the operator after it"
+
+
+Rewrite = Callable[[Draft], str | None]
+
+REWRITES: tuple[Rewrite, ...] = (
+    stride_out,
+    padding_out,
+    activation_out,
+    dilation_out,
+    groups_apart,
+    broadcast_out,
+    as_fully_connected,
+    as_convolution,
+    depthwise_as_convolution,
+    channels_apart,
+    in_float,
+)
+"""In the order in which they are tried: those that cost the least at run time first."""

@@ -1,0 +1,58 @@
+"""Values to feed a model, or a piece of one, where the user and the device gave none."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from nndump.core import Graph, NndumpError, Port, Tensor, TensorInfo
+from nndump.replay.executor import input_ports, replay
+
+
+def seeded(info: TensorInfo, random: np.random.Generator, like: Tensor | None = None) -> Tensor:
+    """Random values over a quantized type's whole range. Floats are of the size and signs of `like`, or within 1."""
+    if info.dtype is None or info.known_shape is None:
+        raise NndumpError(f"an input is {info}, so no values can be made up for it; give them with --input.")
+    shape = info.known_shape
+    if info.dtype.is_quantized:
+        low, high = map(int, info.dtype.limits)
+        return Tensor(random.integers(low, high, shape, endpoint=True).astype(info.dtype.numpy), info)
+    if not info.dtype.is_float:
+        return Tensor(random.integers(0, 2, shape).astype(info.dtype.numpy), info)  # They may be indices or a mask.
+    if like is None:
+        return Tensor.from_real(random.uniform(-1, 1, shape), info)
+    # Sixteenths are exact in float16, and short to read. Zero is left out, since the layer may divide by it.
+    steps = random.integers(1, 16, shape, endpoint=True)
+    signs = random.choice([-1, 1], shape) if (like.real < 0).any() else 1
+    return Tensor.from_real(signs * steps / 16 * magnitude(like), info)
+
+
+def magnitude(tensor: Tensor) -> float:
+    """The power of two nearest to its largest finite value."""
+    peak = float(np.max(np.abs(tensor.real), initial=0.0, where=np.isfinite(tensor.real)))
+    return float(2.0 ** np.round(np.log2(peak))) if peak else 1.0
+
+
+def replayed(graph: Graph, inputs: Sequence[Tensor]) -> dict[Port, Tensor]:
+    """The inputs, and every tensor that replay can compute from them, as they would be stored."""
+    given = input_ports(graph, {index: tensor.real for index, tensor in enumerate(inputs)})
+    values = replay(graph, given).values
+    computed = {port: Tensor.from_real(real, graph.info(port)) for port, real in values.items() if port not in given}
+    return computed | dict(zip(given, inputs, strict=True))
+
+
+def expected_outputs(graph: Graph, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """All of them, or none."""
+    values = replayed(graph, inputs)
+    ports = [layer.inputs[0] for layer in graph.outputs]
+    return tuple(values[port] for port in ports) if all(port in values for port in ports) else ()
+
+
+def identical(first: Sequence[Tensor | None], second: Sequence[Tensor | None]) -> bool:
+    return len(first) == len(second) and all(
+        one and other and np.array_equal(one.real.ravel(), other.real.ravel(), equal_nan=True)
+        for one, other in zip(first, second, strict=True)
+    )
+
+
+def at(values: Mapping[Port, Tensor], ports: Sequence[Port]) -> list[Tensor | None]:
+    return [values.get(port) for port in ports]
