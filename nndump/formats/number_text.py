@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +23,7 @@ _COMMENT = re.compile(r"#(?![A-Z/0]{3,}[!?]|N/A).*|\Asep=.")
 _EMPTY_FIELD = re.compile(r"(?:^ *|[,;] *)[,;][ ,;]*[^\s,;]", re.M)
 _DECIMAL_COMMA = re.compile(r'^(?=.*[;\t]).*?(-?\d+,\d+)|"(-?\d+,\d[\d,.]*)"', re.M)
 _ROW_NUMBERS = ("", "index", "idx", "i", "id")  # What a column of row numbers is called. pandas leaves it unnamed.
+_EMPTY = "has an empty field, which would move the values after it; fill it in."
 _SAMPLED = 4096
 _ALL_DIGITS = 9  # As many as tell any two float32 values apart.
 
@@ -37,8 +39,10 @@ def is_number_text(path: Path) -> bool:
 
 def read_number_text(path: Path, info: TensorInfo | None = None) -> Tensor:
     """The values row by row. Such a file states no shape, so without `info` the tensor is flat."""
-    text, warnings = _without_header(path, _COMMENT.sub("", read_text(path)))
+    text = _COMMENT.sub("", read_text(path))
     _refuse_ambiguity(path, text)
+    text, warnings = _without_header(path, text)
+    _refuse_empty_fields(path, text)
     body = text.translate(_SEPARATORS)
     values = _values(path, body, info.dtype if info else None)
     if not values.found:
@@ -59,35 +63,52 @@ def has_six_decimals(body: bytes) -> bool:
 
 def _without_header(path: Path, text: str) -> tuple[str, list[str]]:
     """Blank a first line of column names, and a column of row numbers below it. Lines keep their numbers."""
-    lines = text.split("\n")
-    first = next((number for number, line in enumerate(lines) if line.translate(_SEPARATORS).strip()), 0)
-    titles = [title.strip(' "') for title in re.split(r"[,;\t]", lines[first])]
-    below = [line for line in lines[first + 1 :] if line.translate(_SEPARATORS).strip()]
-    starts = [re.split(r"[,;\t]", line, maxsplit=1)[0].strip(' "') for line in below]
-    counts_rows = any(starts == [str(row + base) for row in range(len(below))] for base in (0, 1))
-    numbered = len(titles) > 1 and titles[0].lower() in _ROW_NUMBERS and counts_rows
+    rows = {
+        number: [field.strip(' "') for field in re.split(r"[,;\t]", line.rstrip(",;\t "))]
+        for number, line in enumerate(text.split("\n"))
+        if line.translate(_SEPARATORS).strip()
+    }
+    if len(rows) < 2:
+        return text, []
+    first = min(rows)
+    titles = rows.pop(first)
+    counter = next((column for column in range(len(titles)) if _counts_rows(titles, rows.values(), column)), None)
     # A misspelt number must not pass for a title, or the values after it would move up.
     named = all(re.match(r"[^\W\d]", title) and not _NUMBER.fullmatch(title.split()[0]) for title in titles)
-    if not below or not (named or numbered):
+    if not named and counter is None:
         return text, []
-    rows = lines[first + 1 :]
-    if numbered:
-        rows = [re.sub(r"^[^,;\t]*[,;\t]", "", line) for line in rows]
-    note = f"{path}: its first line was taken for column names" + (", and its first column for row numbers" * numbered)
-    return "\n" * (first + 1) + "\n".join(rows), [f"{note}."]
+    for number, fields in rows.items():
+        if len(fields) < len(titles) or not all(fields):
+            raise FormatError(path, _EMPTY, f"line {number + 1}")
+        if counter is not None:
+            del fields[counter]
+    note = f"{path}: its first line was taken for column names"
+    note += "." if counter is None else f", and column {counter + 1} for row numbers."
+    return "\n".join(",".join(rows.get(number, ())) for number in range(max(rows) + 1)), [note]
+
+
+def _counts_rows(titles: Sequence[str], rows: Collection[Sequence[str]], column: int) -> bool:
+    if len(titles) < 2 or titles[column].lower() not in _ROW_NUMBERS or (column and not titles[column]):
+        return False
+    fields = [row[column].removesuffix(".0") for row in rows if column < len(row)]
+    return any(fields == [str(number + base) for number in range(len(rows))] for base in (0, 1))
+
+
+def _line(match: re.Match[str]) -> str:
+    return f"line {match.string.count(chr(10), 0, match.start()) + 1}"
 
 
 def _refuse_ambiguity(path: Path, text: str) -> None:
-    def line(match: re.Match[str]) -> str:
-        return f"line {text.count(chr(10), 0, match.start()) + 1}"
-
     if "..." in text:
         raise FormatError(path, "leaves values out at '...', as a printed array does; save it with np.save.")
     if "," in text and any(mark in text for mark in ';\t"') and (match := _DECIMAL_COMMA.search(text)):
         cause = f"{match[1] or match[2]} may be one number or two; save the file with decimal points and no grouping."
-        raise FormatError(path, cause, line(match))
+        raise FormatError(path, cause, _line(match))
+
+
+def _refuse_empty_fields(path: Path, text: str) -> None:
     if "[" not in text and (match := _EMPTY_FIELD.search(text)):
-        raise FormatError(path, "has an empty field, which would move the values after it; fill it in.", line(match))
+        raise FormatError(path, _EMPTY, _line(match))
 
 
 def _values(path: Path, body: str, dtype: DataType | None) -> Values:
@@ -108,7 +129,9 @@ def _values(path: Path, body: str, dtype: DataType | None) -> Values:
 def _refuse_words(path: Path, body: str) -> None:
     for number, line in enumerate(body.split("\n"), 1):
         if word := next((token for token in line.split() if not _NUMBER.fullmatch(token)), None):
-            raise FormatError(path, f"{word[:40]!r} is not a number. {how_it_starts(path)}", f"line {number}")
+            way_out = "Keep only the values, below at most one line of column names."
+            cause = f"{word[:40]!r} is not a number. {way_out if word.isprintable() else how_it_starts(path)}"
+            raise FormatError(path, cause, f"line {number}")
 
 
 def _digits(sample: str) -> int | None:

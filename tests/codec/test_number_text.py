@@ -36,7 +36,14 @@ def test_values_come_back_exactly(tmp_path, name, values):
     assert (tensor.data.dtype, tensor.data.tolist(), tensor.digits) == (values.dtype, values.tolist(), None)
 
 
-@pytest.mark.parametrize("text", ["a,b,c\n12,-7,127\n-128,0,55\n", ",0,1,2\n0,12,-7,127\n1,-128,0,55\n"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a,b,c\n12,-7,127\n-128,0,55\n",
+        ",0,1,2\n0,12,-7,127\n1,-128,0,55\n",
+        "a;b;c;Index\n\n12;-7;127;1.0\n-128;0;55;2.0\n",
+    ],
+)
 def test_titles_and_row_numbers_are_no_values(tmp_path, text):
     (tmp_path / "table.csv").write_text(text)
     with pytest.warns(nndump.NndumpWarning, match="column names"):
@@ -47,6 +54,8 @@ def test_titles_and_row_numbers_are_no_values(tmp_path, text):
     ("name", "text", "complaint"),
     [
         ("a.csv", "1,5;2,5\n", "1,5 may be one number or two"),
+        ("a.csv", "index;score\n0;1,5\n1;2,5\n", "line 2: 1,5 may be one number or two"),
+        ("a.csv", "index,score\n0,\n1,5\n", "line 2: has an empty field"),
         ("a.csv", "1,2\n3,,4\n", "line 2: has an empty field"),
         ("a.csv", "1,2\n3,x4\n", "line 2: 'x4' is not a number"),
         ("a.csv", '1,"1,270.5"\n', "1,270.5 may be one number or two"),
