@@ -222,6 +222,49 @@ class MeasuredLayer:
     by_request: tuple["MeasuredLayer", ...] = ()
 
 
+class LossSource(StrEnum):
+    CLIPPING = "clipping"  # Values lie outside the calibrated range.
+    WEIGHTS = "weights"  # They were rounded, or retrained.
+    ROUNDING = "rounding"  # Of the tensors between layers.
+
+
+@dataclass(frozen=True)
+class LayerLoss:
+    """What quantizing one layer costs, given the same inputs as its float twin."""
+
+    layer: LayerRef
+    slot: int
+    local_error: float  # RMS, in real units.
+    sqnr_db: float
+    mostly: LossSource
+    accumulated_sqnr_db: float  # With all that it inherits.
+    output_sqnr_db: float | None  # Of the worst output, if this layer alone is quantized. Only for the worst layers.
+    clipped: float | None = None  # The share of its values. This and the next are None for a float output.
+    range_used: float | None = None  # The share of the quantized range, from the least value to the greatest.
+
+
+@dataclass(frozen=True)
+class OutputLoss:
+    name: str
+    sqnr_db: float
+    by_source: Mapping[LossSource, float]  # The SQNR that each alone would leave.
+
+
+@dataclass(frozen=True)
+class QuantizationLoss:
+    """A quantized model against its float twin, both in replay."""
+
+    requests: tuple[int | None, ...]
+    outputs: tuple[OutputLoss, ...]
+    layers: tuple[LayerLoss, ...]  # Those that add error, the worst first.
+
+    @property
+    def costliest(self) -> LayerLoss | None:
+        """The layer that does most harm to an output."""
+        followed = (row for row in self.layers if row.output_sqnr_db is not None)
+        return min(followed, key=lambda row: row.output_sqnr_db or 0.0, default=None)
+
+
 def remark(message: str) -> Problem:
     """A warning that does not stand in the way of a pass."""
     return Problem(message, blocking=False)
@@ -244,6 +287,7 @@ class Evidence:
     by_replay: Mapping[TensorKey, Measured] = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()  # From the networks: by replay, or by comparing them.
     gross_db: float = math.inf  # Outputs that replay did not reach are surely wrong below this SQNR.
+    loss: QuantizationLoss | None = None
 
     @property
     def graph(self) -> Graph | None:

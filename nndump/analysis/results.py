@@ -8,10 +8,14 @@ from nndump.analysis.evidence import (
     Cause,
     Evidence,
     Finding,
+    LayerLoss,
     LayerRef,
     Located,
+    LossSource,
     MeasuredLayer,
     Metrics,
+    OutputLoss,
+    QuantizationLoss,
     Role,
     TensorKey,
 )
@@ -23,11 +27,15 @@ __all__ = [
     "Cause",
     "Comparison",
     "Finding",
+    "LayerLoss",
     "LayerRef",
     "LayerResult",
     "Located",
+    "LossSource",
     "Metrics",
     "NetworkResult",
+    "OutputLoss",
+    "QuantizationLoss",
     "Role",
     "TensorResult",
     "Verdict",
@@ -90,6 +98,7 @@ class NetworkResult:
     blocking: tuple[str, ...] = ()  # The warnings that stand in the way of a pass.
     heirs: Mapping[int, tuple[Finding, ...]] = field(default_factory=dict, repr=False, compare=False)
     """By the id of a layer in `graph`, measured or not: the findings whose error reaches it."""
+    quantization_loss: QuantizationLoss | None = None  # If one side's model is the other's, quantized.
 
     @property
     def graph(self) -> Graph | None:
@@ -146,6 +155,7 @@ def network_result(evidence: Evidence, decision: Decision) -> NetworkResult:
         passing_atol=_passing_atol(decision),
         blocking=tuple(dict.fromkeys(gap.message for gap in gaps if gap.blocking)),
         heirs=heirs,
+        quantization_loss=evidence.loss,
     )
 
 

@@ -93,6 +93,10 @@ WEIGHT_ROUNDING_SLACK, REWRITE_TOLERANCE = 1.02, 0.02
 """Converters round in float32 and nudge a range so that zero is exact; and a rewrite's constants, such as a hard
 swish's 1/3, may be quantized. Derived: an 8-bit constant is within 1%."""
 
+DRIFT, RETRAINED_LAYERS = 0.4, 3
+"""Weights that differ in no pattern by less than this distance, in so many layers, were retrained. Measured: under 0.2
+for MobileNet-v1 0.25 after quantization-aware training, and 0.7 for unrelated weights. The count is chosen."""
+
 # Pieces of a model on a device.
 
 LONGEST_FUSION = 3

@@ -1,6 +1,6 @@
 """`diff`: a candidate against a reference."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -14,6 +14,8 @@ from nndump.analysis.locate.source_model import Source
 from nndump.analysis.pairing.types import infer_type
 from nndump.analysis.results import Comparison
 from nndump.analysis.tensors.tolerance import Tolerance
+from nndump.api import run_inputs
+from nndump.api.model_pairs import run_both
 from nndump.capture.archive import on_disk
 from nndump.capture.scan import is_capture, scan
 from nndump.core import Capture, NndumpError, Progress, Request, StoredTensor, Tensor, TensorInfo, no_progress
@@ -26,6 +28,7 @@ def diff(
     reference: Side,
     candidate: Side,
     *,
+    inputs: run_inputs.Source | Sequence[run_inputs.Source] = (),
     tolerance: str | None = None,
     atol: float | None = None,
     rtol: float | None = None,
@@ -43,18 +46,40 @@ def diff(
     units. `model` types raw files and is replayed where neither side has one, and `info` types whatever else fits it.
     `layers` and `reference_layers` hold layer values that are kept elsewhere, and `budget` is the most mistakes to try
     in a search.
+
+    With `inputs`, as `run` takes them, the sides are two models, and both are run here. If one side's model is the
+    other's quantized, the network's result has a `quantization_loss`.
     """
     limits = Tolerance(tolerance or "cts", atol, rtol, given=(tolerance, atol, rtol) != (None, None, None))
-    captures = _open(reference, reference_layers, model, info), _open(candidate, layers, model, info)
+    if sources := run_inputs.as_sources(inputs):
+        if model or layers or reference_layers or info:
+            raise NndumpError("two models bring their own types and layer values; give only --input with them.")
+        captures = run_both(_model(reference), _model(candidate), sources, progress)
+    else:
+        captures = _open(reference, reference_layers, model, info), _open(candidate, layers, model, info)
     source = Source(Path(model), read_graph(on_disk(Path(model)))) if model else None
     comparison = pipeline.diff(*captures, limits, source, Budget(budget, progress))
     paths = [Path(side) if isinstance(side, str | PathLike) else None for side in (reference, candidate)]
     return replace(comparison, reference=paths[0], candidate=paths[1])
 
 
+def _is_model(side: str | PathLike[str]) -> bool:
+    return Path(side).suffix.lower() in (".tflite", ".armnn")
+
+
+def _model(side: Side) -> Path:
+    if not (isinstance(side, str | PathLike) and _is_model(side)):
+        name = side if isinstance(side, str | PathLike) else "an array"
+        raise NndumpError(f"{name}: is no .tflite or .armnn file, and --input is for comparing two models.")
+    return on_disk(Path(side))
+
+
 def _open(
     side: Side, layers: str | PathLike[str] | None, model: str | PathLike[str] | None, info: TensorInfo | None
 ) -> Capture:
+    if isinstance(side, str | PathLike) and _is_model(side):
+        ways = "give two models with --input X, or hold a capture against one with `nndump check DIR --model`"
+        raise NndumpError(f"{side}: is a model; {ways}.")
     is_path = isinstance(side, str | PathLike)
     if layers and not (isinstance(side, str | PathLike) and is_capture(Path(side))):
         raise NndumpError(

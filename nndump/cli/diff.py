@@ -15,6 +15,8 @@ _PATH = click.Path(path_type=Path)
 @click.command("diff", short_help="Compare a candidate with a reference, and name the faulty layer.")
 @click.argument("reference", type=_PATH)
 @click.argument("candidate", type=_PATH)
+@click.argument("more", metavar="", nargs=-1, type=_PATH)
+@click.option("-i", "--input", "inputs", metavar="X...", type=_PATH, multiple=True, help="Run two models on these.")
 @click.option(
     "--tolerance",
     type=click.Choice(PRESETS, case_sensitive=False),
@@ -31,6 +33,8 @@ _PATH = click.Path(path_type=Path)
 def command(
     reference: Path,
     candidate: Path,
+    more: tuple[Path, ...],
+    inputs: tuple[Path, ...],
     dtype: str | None,
     scale: float | None,
     zero_point: int | None,
@@ -43,9 +47,16 @@ def command(
     Each is a dump directory, a folder of .npy or raw files, a Debug log or -F folder, or one tensor file.
     Where there are networks, replay tells rounding from faults; elsewhere the CTS tolerance does.
 
+    With --input, as `run` takes it, they are two models, and both are run here. For a float model and its quantized
+    twin, the layers are ranked by the error that each adds.
+
     Exit status: 0 same or noise, 1 different, 2 incomplete or an error.
     """
     from nndump.api.diffing import diff
 
     info = tensor_info(dtype, scale, zero_point, shape)
-    reporting.run(lambda progress: diff(reference, candidate, info=info, progress=progress, **options))
+    if more and len(inputs) != 1:
+        raise click.UsageError(f"{more[0]} is one too many; give --input once before all inputs, or before each.")
+    reporting.run(
+        lambda progress: diff(reference, candidate, inputs=inputs + more, info=info, progress=progress, **options)
+    )

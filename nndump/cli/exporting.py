@@ -10,7 +10,7 @@ import click
 
 from nndump.cli.output import force_option, remark
 
-COMPARISON_TABLES = ("tensors", "findings", "layers")
+COMPARISON_TABLES = ("tensors", "findings", "layers", "quantization")
 PROFILE_TABLES = ("layers", "types", "backends", "kernels", "counters", "changes")
 _FORMAT_OPTIONS = {
     "html": "html",

@@ -61,6 +61,8 @@ class Layer:
     @property
     def label(self) -> str:
         """How messages name the layer: `Convolution2d #29 "stem"`."""
+        if self.number is None and self.name and self.type in ("Input", "Output"):
+            return f'{self.type} "{unfused(self.name)}"'  # It is no operator of a .tflite.
         number = f"at index {self.id}" if self.number is None else f"#{self.number}"
         return f'{self.type} {number} "{unfused(self.name)}"' if self.name else f"{self.type} {number}"
 

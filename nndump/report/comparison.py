@@ -12,6 +12,7 @@ from nndump.core.wording import count
 from nndump.report.basis import basis
 from nndump.report.comparison_tables import STYLES, layer_table, tensor_table
 from nndump.report.comparison_words import details, figure, reassurance, statement, subject
+from nndump.report.quantization_loss import loss_text
 from nndump.report.terminal import labelled, text
 
 _WIDTH = 100
@@ -64,6 +65,8 @@ def _body(result: NetworkResult, comparison: Comparison, verbose: bool) -> Itera
     for section in (tensor_table, layer_table):
         if lines := list(section(result, verbose=verbose)):
             yield from ["", *lines]
+    if result.quantization_loss:
+        yield from ["", *loss_text(result.quantization_loss, verbose=verbose)]
 
 
 def _what_would_pass(result: NetworkResult) -> str:

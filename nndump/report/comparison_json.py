@@ -2,7 +2,16 @@
 
 from dataclasses import fields
 
-from nndump.analysis.results import Comparison, Finding, LayerRef, LayerResult, Metrics, NetworkResult, TensorResult
+from nndump.analysis.results import (
+    Comparison,
+    Finding,
+    LayerRef,
+    LayerResult,
+    Metrics,
+    NetworkResult,
+    QuantizationLoss,
+    TensorResult,
+)
 from nndump.report.comparison_words import layer_name
 from nndump.report.debugging import diagnosis_fields
 
@@ -21,6 +30,9 @@ def comparison_json(comparison: Comparison) -> Document:
         "findings": [finding_json(finding) for finding in comparison.findings],
         "tensors": [_tensor(tensor) for tensor in comparison.tensors],
         "layers": [_layer_row(network, row) for network in comparison.networks for row in network.layers],
+        "quantization_loss": [
+            _loss(each, each.quantization_loss) for each in comparison.networks if each.quantization_loss
+        ],
         "warnings": comparison.warnings,
         **diagnosis_fields(comparison),
     }
@@ -81,6 +93,15 @@ def _tensor(tensor: TensorResult) -> Document:
     return (
         place | (vars(tensor.metrics) if tensor.metrics else _NO_METRICS) | {"rule": tensor.rule, "note": tensor.note}
     )
+
+
+def _loss(network: NetworkResult, loss: QuantizationLoss) -> Document:
+    return {
+        "network": network.candidate and network.candidate.id,
+        "requests": loss.requests,
+        "outputs": [vars(output) for output in loss.outputs],
+        "layers": [vars(row) | {"layer": _layer(row.layer)} for row in loss.layers],
+    }
 
 
 def _layer_row(network: NetworkResult, row: LayerResult) -> Document:

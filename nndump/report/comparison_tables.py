@@ -8,7 +8,7 @@ from rich.console import RenderableType
 from nndump.analysis.placing import in_request, telling_request
 from nndump.analysis.results import LayerResult, NetworkResult, Role, TensorResult, Verdict
 from nndump.core.wording import bracketed, count, shortened, some
-from nndump.report.comparison_words import figure, layer_name, layer_status, request_words
+from nndump.report.comparison_words import cell_name, figure, layer_name, layer_status, request_words
 from nndump.report.terminal import filled_table, text
 
 STYLES = {Verdict.SAME: "green", Verdict.NOISE: "green", Verdict.INCOMPLETE: "yellow", Verdict.DIFFERENT: "red"}
@@ -150,12 +150,11 @@ def _notable_layers(result: NetworkResult) -> list[int]:
 
 
 def _layer_cells(row: LayerResult, result: NetworkResult, request: int | None, *, verbose: bool) -> list[object]:
-    name = layer_name(row.layer).removeprefix("layer ") + (f" slot {row.slot}" if row.slot else "")
     errors = (row.local_error, row.band, row.accumulated_error, row.signal, row.step if verbose else None)
     status = layer_status(row)
     style = "" if row.inherits_from and status != row.verdict else STYLES[row.verdict]
     elsewhere = f", in {request_words([row.request], result)}" if row.request not in (request, None) else ""
-    return [shortened(name, _LONGEST_NAME) + elsewhere, text(status, style), *map(figure, errors)]
+    return [cell_name(row.layer, row.slot, _LONGEST_NAME) + elsewhere, text(status, style), *map(figure, errors)]
 
 
 def _gap(skipped: int, width: int) -> list[list[object]]:

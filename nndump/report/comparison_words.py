@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator
 from nndump.analysis.results import Cause, Finding, LayerRef, LayerResult, NetworkResult, Role, Verdict
 from nndump.core import Layer
 from nndump.core.ops import spec
-from nndump.core.wording import count, ranges, some
+from nndump.core.wording import count, ranges, shortened, some
 
 _MOST_CANDIDATES = 5
+_SHORTEST_NAME = 12
 
 
 def subject(result: NetworkResult) -> str:
@@ -42,6 +43,13 @@ def layer_name(ref: LayerRef) -> str:
     guid = ref.reference_guid if ref.candidate_guid is None else ref.candidate_guid
     parts = [ref.type or "layer", "" if guid is None else f"#{guid}", f'"{ref.name}"' if ref.name else ""]
     return " ".join(filter(None, parts))
+
+
+def cell_name(ref: LayerRef, slot: int, most: int) -> str:
+    """For a table: at most this long, if cutting the layer's own name will do. Its type and number stay whole."""
+    kind, quote, name = layer_name(ref).removeprefix("layer ").partition('"')
+    suffix = f" slot {slot}" if slot else ""
+    return kind + quote + shortened(name, max(most - len(kind + quote + suffix), _SHORTEST_NAME)) + suffix
 
 
 def _traits(layer: Layer | None) -> str:

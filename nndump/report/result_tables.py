@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from nndump.analysis.results import Comparison, LayerRef, Metrics
+from nndump.analysis.results import Comparison, LayerLoss, LayerRef, Metrics
 from nndump.analysis.timing.results import GroupTime, Spread, Timing
 from nndump.core import NndumpError
 from nndump.core.wording import ranges
@@ -64,6 +64,17 @@ def _layers(comparison: Comparison) -> Table:
     return Table.of(("network", "request", *_LAYER_COLUMNS, "slot", "verdict", *errors, "operator"), records)
 
 
+def _quantization_loss(comparison: Comparison) -> Table:
+    records = (
+        vars(row) | _layer_cells(row.layer) | {"network": network.candidate and network.candidate.id}
+        for network in comparison.networks
+        if network.quantization_loss
+        for row in network.quantization_loss.layers
+    )
+    figures = [field.name for field in fields(LayerLoss) if field.name != "layer"]
+    return Table.of(("network", *_LAYER_COLUMNS, "operator", *figures), records)
+
+
 def _layer_cells(layer: LayerRef | None) -> dict[str, object]:
     if layer is None:
         return {}
@@ -112,4 +123,9 @@ _PROFILE_TABLES: dict[str, Callable[[Any], Table]] = {
     "counters": _counters,
     "changes": _changes,
 }
-_COMPARISON_TABLES: dict[str, Callable[[Any], Table]] = {"tensors": _tensors, "findings": _findings, "layers": _layers}
+_COMPARISON_TABLES: dict[str, Callable[[Any], Table]] = {
+    "tensors": _tensors,
+    "findings": _findings,
+    "layers": _layers,
+    "quantization": _quantization_loss,
+}

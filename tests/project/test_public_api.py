@@ -40,7 +40,7 @@ SIGNATURES = {
         progress=...""",
     "debug": """model, device, inputs=(), output=None, *, device_options=None, backend=None, synthetic=False, repeat=0,
         budget=None, force=False, progress=...""",
-    "diff": """reference, candidate, *, tolerance=None, atol=None, rtol=None, model=None, layers=None,
+    "diff": """reference, candidate, *, inputs=(), tolerance=None, atol=None, rtol=None, model=None, layers=None,
         reference_layers=None, info=None, budget=None, progress=...""",
     "devices.open_device": "device, options=None",
     "devices.parse_options": "pairs",
@@ -144,7 +144,7 @@ TYPING = "--dtype --scale --zero-point --shape"
 EXPORTS = "--html --no-values --csv --table --model-explorer --export --force"
 COMPARING = f"--model --layers --budget -v --verbose --junit {EXPORTS}"
 FLAGS = {
-    "diff": f"--tolerance --atol --rtol --reference-layers {TYPING} {COMPARING}",
+    "diff": f"-i --input --tolerance --atol --rtol --reference-layers {TYPING} {COMPARING}",
     "check": COMPARING,
     "debug": f"""--device --device-option -i --input -o --output --synthetic --repeat --budget -v --verbose --junit
         {EXPORTS}""",
@@ -159,7 +159,7 @@ FLAGS = {
     "capture": "-o --output -s --serial --seconds --profile --driver-flags --folder --dry-run --force",
 }
 
-COMPARISON = "verdict rule reference candidate networks findings tensors layers warnings"
+COMPARISON = "verdict rule reference candidate networks findings tensors layers quantization_loss warnings"
 FIELDS = {
     "diff {samples}/int8 {samples}/int8": COMPARISON,
     "check {samples}/int8": COMPARISON,

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from nndump.analysis import thresholds
 from nndump.analysis.evidence import Cause, Finding
 from nndump.analysis.graphdiff.alignment import Alignment, changed_parameters
 from nndump.analysis.graphdiff.constants import ConstantPair, Explanation, agree, explain_bias, explain_constant
@@ -67,9 +68,23 @@ def _by_origin(reference: Graph, candidate: Graph, alignment: Alignment) -> dict
         changes += changed_contents(reference, candidate, pair)
     changes += changed_quantization(reference, candidate, alignment)
     origins: dict[Origin, list[Change]] = {}
-    for change in changes:
+    for change in _with_retraining(changes, candidate):
         origins.setdefault(change.origin, []).append(change)
     return origins
+
+
+def _with_retraining(changes: list[Change], candidate: Graph) -> list[Change]:
+    """Weights that drift in layer after layer have one origin, which is no layer. Any other change keeps its own."""
+    drifted = {change.origin for change in changes if change.drifted}
+    if len(drifted) < thresholds.RETRAINED_LAYERS:
+        return changes
+    weighted = sum(bool(layer.weights) for layer in candidate if layer.type != "Constant")
+    evidence = (
+        f"these are two versions of the model: weights or biases differ a little in {len(drifted):,} of {weighted:,} "
+        "layers, in no pattern, as after retraining, quantization-aware training or bias correction"
+    )
+    retrained = partial(replace, evidence=evidence, reference=None, candidate=None)
+    return [retrained(change) if change.drifted else change for change in changes]
 
 
 def changed_contents(reference: Graph, candidate: Graph, pair: LayerPair) -> Iterator[Change]:
@@ -118,9 +133,10 @@ def _changed_weights(reference: Layer, candidate: Layer) -> Iterator[Change]:
     derived = "weights" in found and "bias" in found and _bias_follows_scales(found["weights"], reference, candidate)
     for name, explanation in found.items():
         told = found["weights"] if derived and name == "bias" else explanation
-        yield Change(
-            told.cause, told.evidence, reference, candidate, partial(_store, candidate.id, name, explanation.mended)
-        )
+        # Training can take a small bias anywhere.
+        drifted = told.drifted or (told.scattered and found.get("weights", told).drifted)
+        mend = partial(_store, candidate.id, name, explanation.mended)
+        yield Change(told.cause, told.evidence, reference, candidate, mend, drifted=drifted)
 
 
 def _bias_follows_scales(weights: Explanation, reference: Layer, candidate: Layer) -> bool:

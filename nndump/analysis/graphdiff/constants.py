@@ -9,6 +9,7 @@ import numpy.typing as npt
 from nndump.analysis import thresholds
 from nndump.analysis.evidence import Cause
 from nndump.analysis.faults.weights import misreadings, permuted_axes
+from nndump.analysis.graphdiff.outline import distance
 from nndump.core import Array, DataType, FloatArray, Layer, Quantization, Tensor, TensorInfo
 from nndump.core.ops import OPS
 from nndump.core.wording import count, ranges
@@ -20,6 +21,7 @@ class Explanation:
     evidence: str
     mended: Tensor  # The candidate's tensor with the change undone.
     scattered: bool = False  # Values differ here and there, in no pattern.
+    drifted: bool = False  # And by little, as training moves them.
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,11 @@ def explain_constant(pair: ConstantPair) -> Explanation | None:
                     return explanation
     pattern = _pattern(pair)
     mended = stored_like(pair.expected, pair.actual, pair.channel_axis)
-    return Explanation(Cause.WEIGHTS, pattern or _scatter(pair), mended, scattered=not pattern)
+    if pattern:
+        return Explanation(Cause.WEIGHTS, pattern, mended)
+    apart = distance(pair.expected.real.ravel(), pair.actual.real.ravel())
+    drifted = apart is not None and apart < thresholds.DRIFT
+    return Explanation(Cause.WEIGHTS, _scatter(pair), mended, scattered=True, drifted=drifted)
 
 
 def _misread(pair: ConstantPair) -> Iterator[Explanation]:
@@ -163,9 +169,8 @@ def explain_bias(reference: Layer, candidate: Layer) -> Explanation | None:
     where = which_channels(wrong, expected.data.size)
     if np.allclose(gaps, gaps[0], rtol=0.02, atol=0):
         evidence = f"bias of {where} is {'larger' if gaps[0] > 0 else 'smaller'} by {size}"
-    else:
-        evidence = f"bias of {where} differs, by up to {size}"
-    return Explanation(Cause.WEIGHTS, evidence, found.mended)
+        return Explanation(Cause.WEIGHTS, evidence, found.mended)
+    return replace(found, evidence=f"bias of {where} differs, by up to {size}")
 
 
 def _flat(bias: Tensor) -> Tensor:

@@ -123,6 +123,7 @@ class Change:
     candidate: Layer | None
     mend: Callable[[GraphEditor], None]
     between: tuple[Layer, Layer] | None = None  # The candidate's layers on either side of a missing one.
+    drifted: bool = False  # Training may have made it.
 
     @property
     def origin(self) -> tuple[int | None, int | None]:
@@ -130,4 +131,5 @@ class Change:
 
     @property
     def finding(self) -> Finding:
-        return Finding(self.cause, self.evidence, LayerRef.of(self.reference, self.candidate))
+        layer = LayerRef.of(self.reference, self.candidate) if self.reference or self.candidate else None
+        return Finding(self.cause, self.evidence, layer)

@@ -14,6 +14,7 @@ from nndump.analysis.evidence import (
     Finding,
     LayerRef,
     Measured,
+    Role,
     TensorKey,
     described,
     is_explained,
@@ -22,7 +23,14 @@ from nndump.analysis.evidence import (
 from nndump.analysis.graphdiff.alignment import Alignment, align
 from nndump.analysis.locate.error_jump import jumps_in_graph
 from nndump.analysis.locate.explain import besides, with_reach
-from nndump.analysis.locate.impact import Impact, beyond_precision, least_healthy_sqnr, weigh_changes
+from nndump.analysis.locate.impact import (
+    Impact,
+    beyond_precision,
+    clipped_throughout,
+    least_healthy_sqnr,
+    weigh_changes,
+)
+from nndump.analysis.locate.quantization_loss import quantization_loss
 from nndump.analysis.locate.search import Budget
 from nndump.analysis.locate.state import other_habit
 from nndump.analysis.locate.survey import Survey, against_intended, survey
@@ -31,7 +39,7 @@ from nndump.analysis.pairing.models import Runs, dumped_in_float, has_model, sha
 from nndump.core import FloatArray, Graph, Layer, Port, Problem, Request
 from nndump.replay.state import kept
 
-_SAMPLED = 4  # Requests on which two networks' precision is compared.
+_SAMPLED = 4  # The worst requests, on which two networks' precision is compared.
 
 
 @dataclass(frozen=True)
@@ -78,6 +86,9 @@ def replay_both_sides(evidence: Evidence, budget: Budget) -> Evidence:
     graphs = _Aligned.of(runs)
     impact = weigh_changes(graphs.reference, graphs.candidate, graphs.alignment, requests) if graphs else Impact()
     gaps = [*evidence.gaps, *impact.remarks]
+    if graphs and has_model(runs.reference) and has_model(runs.candidate):
+        loss = quantization_loss(graphs.reference, graphs.candidate, graphs.alignment, requests, budget.progress)
+        evidence = replace(evidence, loss=loss)
     if not impact.findings and (shared := share_model(runs)):
         if shared.candidate is not runs.candidate:
             gaps.append(remark("the candidate has no model, so it was judged by the reference's."))
@@ -126,7 +137,7 @@ def _by_replay(evidence: Evidence, runs: Runs, graphs: _Aligned, impact: Impact,
     findings = besides(impact.findings, findings)
     findings += filter(None, [other_habit(reference.state, candidate.state, runs.requests)])
     if both_own and not findings and not shared and (gap := _precision_gap(runs, graphs, evidence)):
-        findings.append(graphs.of_candidate(gap))
+        findings.append(gap)
 
     gaps = [remark(f"both sides go wrong in the same way: {described(finding)}.") for finding in shared]
     gaps += _warnings(candidate)
@@ -203,12 +214,25 @@ def _reconcile(
 
 def _precision_gap(runs: Runs, graphs: _Aligned, evidence: Evidence) -> Finding | None:
     alike = [pair for pair in runs.requests if pair[1].number not in evidence.other_inputs]
-    for reference, candidate in alike[-_SAMPLED:]:
+    clipping = clipped_throughout(evidence.loss) if evidence.loss and alike else None
+    for reference, candidate in sorted(alike, key=lambda pair: _least_sqnr_db(evidence, pair[1].number))[:_SAMPLED]:
         seen = Observation(graphs.reference, reference), Observation(graphs.candidate, candidate)
-        if gap := beyond_precision(*seen, graphs.alignment):
+        gap = beyond_precision(*seen, graphs.alignment)
+        if gap and clipping and gap.cause in (Cause.QUANTIZATION, Cause.UNKNOWN):
+            break  # That is of one tensor in one request, and the loss is of them all.
+        if gap:
             everywhere = tuple(request.number for _, request in runs.requests)
-            return replace(gap, requests=(candidate.number,) if gap.cause is Cause.INPUT else everywhere)
-    return None
+            requests = (candidate.number,) if gap.cause is Cause.INPUT else everywhere
+            return graphs.of_candidate(replace(gap, requests=requests))
+    return clipping
+
+
+def _least_sqnr_db(evidence: Evidence, request: int | None) -> float:
+    """Of the request's outputs. A warm-up's zeros show nothing of a calibration, so it comes last."""
+    assert evidence.graph is not None
+    keys = (TensorKey(request, Role.OUTPUT, index) for index in range(len(evidence.graph.outputs)))
+    metrics = [evidence.by_tolerance[key].metrics for key in keys if key in evidence.by_tolerance and request != 0]
+    return min((-math.inf if one.sqnr_db is None else one.sqnr_db for one in metrics if one), default=math.inf)
 
 
 def _vouched(

@@ -15,10 +15,11 @@ from nndump.analysis.evidence import (
     Role,
     Site,
     TensorKey,
+    described,
     remark,
 )
 from nndump.analysis.locate import mixups
-from nndump.analysis.locate.error_jump import Layers, jumps_in_log, relative_error
+from nndump.analysis.locate.error_jump import Layers, first_difference, jumps_in_log, relative_error
 from nndump.analysis.locate.mixups import Series
 from nndump.analysis.pairing.loose import Loose, pair_loose, unpaired
 from nndump.analysis.pairing.requests import pair_requests
@@ -61,9 +62,24 @@ def measure_networks(reference: Network, candidate: Network, tolerance: Toleranc
         stored.name: stored for request in candidate.requests if request.warmup for stored in request.outputs.values()
     }
     evidence = _evidence(results, _find_causes(results, warmup))
-    return replace(
+    evidence = replace(
         evidence, reference=reference, candidate=candidate, requests=tuple(pairs), gaps=(*gaps, *evidence.gaps)
     )
+    return _with_first_difference(evidence, tolerances[Role.OUTPUT]) if tolerance.atol == 0 else evidence
+
+
+def _with_first_difference(evidence: Evidence, tolerance: Tolerance) -> Evidence:
+    """Any other `atol` is in the outputs' units, and says nothing of a layer's."""
+    reference, candidate = (side and side.graph for side in (evidence.reference, evidence.candidate))
+    logged = [(one, other) for one, other in evidence.requests if one.layers and other.layers]
+    logged = [pair for pair in logged if pair[1].number not in evidence.other_inputs]
+    first = first_difference(reference, candidate, logged, tolerance) if reference and candidate and logged else None
+    if first is None:
+        return evidence
+    if not evidence.exceeds_tolerance:
+        return replace(evidence, gaps=(*evidence.gaps, remark(f"the outputs agree, although {described(first)}.")))
+    mixed_up = (Cause.INPUT, Cause.OUTPUT_ORDER, Cause.STALE)  # Any other difference in the outputs is inherited.
+    return replace(evidence, value_findings=(*(f for f in evidence.value_findings if f.cause in mixed_up), first))
 
 
 def measure_tensors(

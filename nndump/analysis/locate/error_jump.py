@@ -7,11 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from nndump.analysis import thresholds
-from nndump.analysis.evidence import Cause, Finding, LayerRef, Located, Site
-from nndump.analysis.graphdiff.alignment import Alignment
+from nndump.analysis.evidence import Cause, Finding, LayerRef, Located, Role, Site, TensorKey
+from nndump.analysis.graphdiff.alignment import Alignment, align
 from nndump.analysis.tensors.causes import explain, find_cause
-from nndump.analysis.tensors.compare import Compared
+from nndump.analysis.tensors.compare import Compared, TensorPair, compare
 from nndump.analysis.tensors.metrics import absolute_error
+from nndump.analysis.tensors.tolerance import Tolerance
 from nndump.analysis.tensors.values import describe_non_finite
 from nndump.core import FloatArray, Graph, NndumpError, Port, Request, Tensor
 from nndump.replay.rounding import rms
@@ -77,6 +78,29 @@ def _cause(expected: FloatArray, actual: FloatArray, allowed: float) -> tuple[Ca
     if evidence := describe_non_finite(expected, actual):
         return Cause.NON_FINITE, evidence
     return Cause.UNKNOWN, "its inputs agree with the reference's, and its output does not"
+
+
+def first_difference(
+    reference: Graph, candidate: Graph, requests: Sequence[tuple[Request, Request]], tolerance: Tolerance
+) -> Finding | None:
+    """For a user who wants the same bits: the first layer that both sides logged, and that exceeds the tolerance."""
+    alignment = align(reference, candidate)
+    partners = {own: reference[other] for other, own in alignment.pairs.items()}
+    for layer in candidate:
+        for port in (Port(layer.id, slot) for slot in range(len(layer.outputs))):
+            if (twin := alignment.ports.get(port)) is None:
+                continue
+            pairs = (
+                TensorPair(TensorKey(other.number, Role.LOOSE, 0), one.layers[twin], other.layers[port], tolerance)
+                for one, other in requests
+                if twin in one.layers and port in other.layers
+            )
+            if differing := [compared for compared in map(compare, pairs) if compared.exceeds]:
+                finding = find_cause(differing)
+                evidence = f"it is the first logged layer that differs from the reference's; {finding.evidence}"
+                blamed = LayerRef.of(partners.get(layer.id), layer)
+                return replace(finding, evidence=evidence, layer=blamed, located_by=Located.LAYER_VALUES)
+    return None
 
 
 def jumps_in_log(layers: Layers) -> list[Finding]:

@@ -1,5 +1,6 @@
 """What the differences between two graphs do to the outputs, and whether precision accounts for the rest."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -7,21 +8,35 @@ from functools import partial
 import numpy as np
 
 from nndump.analysis import thresholds
-from nndump.analysis.evidence import Cause, Finding, LayerRef, Located, Site, culprit, described, remark
+from nndump.analysis.evidence import (
+    Cause,
+    Finding,
+    LayerRef,
+    Located,
+    LossSource,
+    QuantizationLoss,
+    Site,
+    culprit,
+    described,
+    remark,
+)
 from nndump.analysis.graphdiff.alignment import Alignment
 from nndump.analysis.graphdiff.changes import find_changes, undo
 from nndump.analysis.locate.explain import shared_error, with_errors, with_reach
 from nndump.analysis.locate.non_finite import trace
+from nndump.analysis.locate.quantization_loss import saturating
 from nndump.analysis.locate.segments import ObservedTensor, Segment
 from nndump.analysis.locate.trial import Observation, Trial
 from nndump.analysis.tensors.metrics import absolute_error
 from nndump.core import DataType, FloatArray, Graph, Layer, Port, Problem, Request, Tensor, TensorInfo
+from nndump.core.wording import count
 from nndump.replay.arithmetic import AnyBackend, BeforeQuantization
-from nndump.replay.executor import Finish, as_declared, replay
+from nndump.replay.executor import Finish, replay
 from nndump.replay.rounding import rms
 
 _MEASURED = 4  # Requests on which the size of an effect is measured.
 _TRIED_ALONE = 8  # With more changes than this it is another network, and they are all reported.
+_CALIBRATION = "the loss is in the model's calibration, not in how it was run"
 
 
 @dataclass(frozen=True)
@@ -135,7 +150,8 @@ def beyond_precision(reference: Observation, candidate: Observation, alignment: 
     wanted, got = reference.replayed.values, candidate.replayed.values
     if not all(own in got and other in wanted and got[own].shape == wanted[other].shape for own, other in ends.items()):
         return None
-    if _spoiled(ends, wanted, got) and (finding := _ruined_tensor(reference, candidate_graph, alignment, ends)):
+    spoiled = _harm(ends, wanted, got) > thresholds.OUTPUT_RUINED
+    if spoiled and (finding := _ruined_tensor(reference, candidate_graph, alignment, ends)):
         return finding
 
     if _is_quantized(reference_graph) and not _is_quantized(candidate_graph):
@@ -145,16 +161,10 @@ def beyond_precision(reference: Observation, candidate: Observation, alignment: 
         coarse, fine, ports = candidate, reference, dict(alignment.ports)
     if _within_precision(coarse, fine, ports, ends):
         return None
-    for index, layer in enumerate(coarse.graph.inputs):
-        info, tensor = layer.outputs[0], fine.inputs.get(ports.get(Port(layer.id), Port(-1)))
-        low, high = info.real_range
-        if (
-            tensor
-            and info.step
-            and not low - info.step <= tensor.values.min() <= tensor.values.max() <= high + info.step
-        ):
-            span = f"{tensor.values.min():.4g} to {tensor.values.max():.4g}"
-            return Finding(Cause.INPUT, f"in Input{index}, values of {span} were clipped to {low:.4g} to {high:.4g}")
+    for layer in coarse.graph.inputs:
+        tensor = fine.inputs.get(ports.get(Port(layer.id), Port(-1)))
+        if tensor and (clipped := _clipped_input(coarse.graph, layer, tensor.values)):
+            return clipped
     evidence = "each side follows from its own network, but the networks differ by more than their precision explains"
     return Finding(Cause.UNKNOWN, evidence)
 
@@ -179,22 +189,14 @@ def _is_half(graph: Graph) -> bool:
     return any(layer.half for layer in graph) or DataType.FLOAT16 in _types(graph)
 
 
-def _spoiled(ends: Mapping[Port, Port], wanted: Mapping[Port, FloatArray], got: Mapping[Port, FloatArray]) -> bool:
-    return any(
-        rms(got[own] - wanted[other]) > thresholds.OUTPUT_RUINED * rms(wanted[other]) for own, other in ends.items()
-    )
+def _harm(ends: Mapping[Port, Port], wanted: Mapping[Port, FloatArray], got: Mapping[Port, FloatArray]) -> float:
+    """The error of the worst output, as a share of its values."""
+    errors = ((rms(got[own] - wanted[other]), rms(wanted[other])) for own, other in ends.items())
+    return max((error / signal if signal else math.inf for error, signal in errors if error), default=0.0)
 
 
 def _replay_with(seen: Observation, finish: Finish) -> dict[Port, FloatArray]:
     return replay(seen.graph, {port: tensor.values for port, tensor in seen.inputs.items()}, finish).values
-
-
-def _saturating(limits: Mapping[Port, TensorInfo]) -> Finish:
-    def finish(layer: Layer, slot: int, inputs: list[FloatArray], exact: FloatArray) -> FloatArray:
-        info = limits.get(Port(layer.id, slot))
-        return as_declared(layer, slot, inputs, np.clip(exact, *info.real_range) if info else exact)
-
-    return finish
 
 
 def _within_precision(
@@ -202,8 +204,8 @@ def _within_precision(
 ) -> bool:
     """Whether the fine network, saturating where the coarse one does, lands in the coarse one's band."""
     graph = coarse.graph
-    limited = _replay_with(fine, _saturating({other: graph.info(own) for own, other in ports.items()}))
-    saturated = _saturating({own: fine.graph.info(other) for own, other in ports.items()})
+    limited = _replay_with(fine, saturating({other: graph.info(own).real_range for own, other in ports.items()}))
+    saturated = saturating({own: fine.graph.info(other).real_range for own, other in ports.items()})
     own_values = _replay_with(coarse, saturated)
     half = {layer.id for layer in graph} if _is_half(graph) or _is_half(fine.graph) else set()
     arithmetic = BeforeQuantization(graph, half) if _is_quantized(graph) else AnyBackend(half)
@@ -221,14 +223,13 @@ def _within_precision(
 def _ruined_tensor(
     reference: Observation, graph: Graph, alignment: Alignment, ends: Mapping[Port, Port]
 ) -> Finding | None:
-    """The first tensor whose quantization cannot hold the reference's values, and which alone spoils the output."""
+    """Of the tensors whose quantization cannot hold the reference's values, the one that alone harms an output most."""
     wanted = reference.replayed.values
+    harm: dict[Port, float] = {}
     for layer in graph:
         port, info = Port(layer.id), layer.outputs[0] if layer.outputs else TensorInfo(None)
         # Before an activation, saturation is how the activation is done. A softmax's scale is fixed by the format.
-        skipped = layer.type in ("Softmax", "Input") or {user.type for user in graph.consumers(layer.id)} == {
-            "Activation"
-        }
+        skipped = layer.type == "Softmax" or {user.type for user in graph.consumers(layer.id)} == {"Activation"}
         if skipped or not info.step or (other := alignment.ports.get(port)) not in wanted or other is None:
             continue
         stored = Tensor.from_real(wanted[other], info).real
@@ -236,17 +237,41 @@ def _ruined_tensor(
             continue
         later = reference.graph.downstream(other.layer) - {other.layer}
         alone = replay([one for one in reference.graph if one.id in later], wanted | {other: stored}).values
-        if _spoiled({end: end for end in ends.values()}, wanted, alone):
-            while (
-                layer.type == "Activation"
-                and graph.info(layer.inputs[0]) == info
-                and graph[layer.inputs[0].layer].inputs
-            ):
-                layer = graph[layer.inputs[0].layer]
-            low, high = info.real_range
-            evidence = (
-                f"its output holds {low:.4g} to {high:.4g} in steps of {info.step:.3g}, which does not suit "
-                f"the reference's values of {wanted[other].min():.4g} to {wanted[other].max():.4g}"
-            )
-            return Finding(Cause.QUANTIZATION, evidence, LayerRef.of(None, layer), located_by=Located.REPLAY)
-    return None
+        harm[port] = _harm({end: end for end in ends.values()}, wanted, alone)
+    worst = max(harm, key=harm.__getitem__, default=None)
+    if worst is None or harm[worst] <= thresholds.OUTPUT_RUINED:
+        return None
+    layer, info, values = graph[worst.layer], graph.info(worst), wanted[alignment.ports[worst]]
+    if layer.type == "Input" and (clipped := _clipped_input(graph, layer, values)):
+        return clipped
+    while layer.type == "Activation" and graph.info(layer.inputs[0]) == info and graph[layer.inputs[0].layer].inputs:
+        layer = graph[layer.inputs[0].layer]
+    low, high = info.real_range
+    evidence = (
+        f"{_CALIBRATION}: its output holds {low:.4g} to {high:.4g} in steps of {info.step:.3g}, which does not suit "
+        f"the reference's values of {values.min():.4g} to {values.max():.4g}"
+    )
+    return Finding(Cause.QUANTIZATION, evidence, LayerRef.of(None, layer), located_by=Located.MODELS)
+
+
+def _clipped_input(graph: Graph, layer: Layer, values: FloatArray) -> Finding | None:
+    info = layer.outputs[0]
+    low, high = info.real_range
+    if not info.step or low - info.step <= values.min() <= values.max() <= high + info.step:
+        return None
+    span = f"{values.min():.4g} to {values.max():.4g}"
+    evidence = f"in Input{graph.inputs.index(layer)}, values of {span} were clipped to {low:.4g} to {high:.4g}"
+    return Finding(Cause.INPUT, evidence)
+
+
+def clipped_throughout(loss: QuantizationLoss) -> Finding | None:
+    """Ranges that are each a little narrow, and together ruin an output, unless rounding ruins it as well."""
+    least = thresholds.LEAST_SQNR_QUANTIZED
+    ruined = [o for o in loss.outputs if o.by_source[LossSource.CLIPPING] < least <= o.by_source[LossSource.ROUNDING]]
+    clipping = [row for row in loss.layers if row.mostly is LossSource.CLIPPING]
+    if not ruined or not (worst := replace(loss, layers=tuple(clipping)).costliest):
+        return None
+    others = f", and {count(len(clipping) - 1, 'more range')} to less effect" if len(clipping) > 1 else ""
+    left = f"{ruined[0].name} an SQNR of {ruined[0].by_source[LossSource.CLIPPING]:.1f} dB"
+    evidence = f"{_CALIBRATION}: its range clips {worst.clipped:.1%} of its values{others}, which leaves {left}"
+    return Finding(Cause.QUANTIZATION, evidence, worst.layer, located_by=Located.MODELS)

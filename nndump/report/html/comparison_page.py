@@ -6,13 +6,14 @@ from dataclasses import replace
 
 from nndump.analysis.results import Cause, Comparison, Finding, Verdict
 from nndump.analysis.timing.results import Timing
-from nndump.report.comparison_words import blamed, details, layer_name, statement
+from nndump.report.comparison_words import blamed, cell_name, details, layer_name, statement
 from nndump.report.html.network_bench import NetworkBench, by_severity
 from nndump.report.html.parts import Cell, Claim, Listing, Page, Section, Target, filled
 from nndump.report.html.timing_parts import add_times, timing_section
 from nndump.report.html.values import add_details
 from nndump.report.html.views import tensor_figures
 from nndump.report.plain_text import headline
+from nndump.report.quantization_loss import COLUMNS, LEGEND, loss_cells, loss_scope, loss_summary
 
 _STRUCTURAL = (Cause.PARAMETERS, Cause.WIRING, Cause.LAYOUT, Cause.WEIGHT_LAYOUT, Cause.SHIFT, Cause.STALE)
 # The first group is kept: an index, a shape, a guid or a position.
@@ -34,6 +35,7 @@ def comparison_page(
         for finding in each.network.findings
     ]
     sections = [_tensors(networks)] if comparison.tensors else []
+    sections += filter(None, map(_quantization_loss, networks))
     for index, timing in timings.items():
         each = networks[index]
         title = f"Profile of {each.name.lower()}" if len(networks) > 1 else "Profile"
@@ -81,6 +83,18 @@ def _claim(finding: Finding, network: NetworkBench, several: bool) -> Claim:
         " ".join([*proof, *([f"In {network.name.lower()}."] if several else [])]),
         [_claim(other, network, several=False) for other in finding.candidates],
     )
+
+
+def _quantization_loss(bench: NetworkBench) -> Section | None:
+    if not (loss := bench.network.quantization_loss):
+        return None
+    rows: list[list[str | Cell]] = [
+        [Cell(cell_name(row.layer, row.slot, 80), Target(bench.index, bench.item(row.layer)["key"])), *loss_cells(row)]
+        for row in loss.layers
+    ]
+    listing = Listing.of(loss_summary(loss), COLUMNS, rows)
+    listing = replace(listing, note=f"{LEGEND} {listing.note}".strip())
+    return Section(f"quantization-{bench.index}", "Quantization loss", loss_scope(loss), [listing])
 
 
 def _tensors(networks: Sequence[NetworkBench]) -> Section:

@@ -1,0 +1,337 @@
+"""What quantization costs a float model, in all and layer by layer.
+
+Both models are replayed, so no device's error enters. For the error that a layer adds, it and its float twin get the
+same inputs: the float model's values, rounded as the quantized model stores them.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from nndump.analysis.evidence import LayerLoss, LayerRef, LossSource, OutputLoss, QuantizationLoss
+from nndump.analysis.graphdiff.alignment import Alignment, align
+from nndump.analysis.locate.segments import Segment, cut
+from nndump.analysis.locate.trial import Observation
+from nndump.analysis.tensors.causes import spread
+from nndump.core import FloatArray, Graph, Layer, Port, Progress, Request, TensorInfo
+from nndump.replay.executor import Finish, as_declared, replay
+from nndump.replay.rounding import round_output
+
+Values = Mapping[Port, FloatArray]
+
+# Work is counted in the values that replay computes, so that the result does not depend on the machine.
+_LAYER_WORK = 2000  # What a layer costs, however small.
+_FEWEST_REQUESTS, _MOST_REQUESTS, _REQUEST_WORK = 2, 32, 10_000_000  # A request takes six replays.
+_FEWEST_FOLLOWED, _FOLLOWING_WORK = 10, 60_000_000  # To follow a layer's error to the outputs takes half a replay.
+_LOSSLESS_DB = 120.0  # Beyond this, only float32's own rounding is left.
+
+
+def quantization_loss(
+    reference: Graph,
+    candidate: Graph,
+    alignment: Alignment,
+    requests: Sequence[tuple[Request, Request]],
+    progress: Progress,
+) -> QuantizationLoss | None:
+    """None unless one graph is the other quantized, and some layer of both can be replayed."""
+    twins = _Twins.of(reference, candidate, alignment)
+    if twins is None:
+        return None
+    work = sum(_LAYER_WORK + sum(info.size or 0 for info in layer.outputs) for layer in twins.floating)
+    affordable = min(max(_REQUEST_WORK // work, _FEWEST_REQUESTS), _MOST_REQUESTS)
+    chosen = spread([pair for pair in requests if not pair[1].warmup], affordable)
+    in_float = [pair[0] if twins.floating is reference else pair[1] for pair in chosen]
+
+    tallies = _Tallies(twins)
+    for done, request in enumerate(in_float):
+        progress("Measuring quantization loss", done, 2 * len(chosen))
+        tallies.measure(_Run(twins, request))
+    if not (ranked := tallies.ranked()):
+        return None
+    followed = ranked[: max(2 * _FOLLOWING_WORK // (work * len(chosen)), _FEWEST_FOLLOWED)]
+    for done, request in enumerate(in_float, len(chosen)):
+        progress("Measuring quantization loss", done, 2 * len(chosen))
+        tallies.follow(_Run(twins, request), followed)
+    layers = tuple(tallies.layer(port, twins.name(port, reference)) for port in ranked)
+    return QuantizationLoss(tuple(request.number for _, request in chosen), tuple(tallies.outputs()), layers)
+
+
+class _Stage(NamedTuple):
+    """Layers of the quantized model that round together, such as a convolution and its ReLU, and their float twins."""
+
+    segment: Segment
+    in_float: tuple[Layer, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class _Twins:
+    floating: Graph
+    quantized: Graph
+    ports: Mapping[Port, Port]  # A tensor of the quantized model -> the float model's.
+    partners: Mapping[int, int]  # Likewise for layers.
+
+    @classmethod
+    def of(cls, reference: Graph, candidate: Graph, alignment: Alignment) -> "_Twins | None":
+        if _is_coarser(candidate, reference):
+            partners = {own: other for other, own in alignment.pairs.items()}
+            return cls(reference, candidate, alignment.ports, partners)
+        if _is_coarser(reference, candidate):
+            return cls.of(candidate, reference, align(candidate, reference))
+        return None
+
+    @cached_property
+    def stages(self) -> dict[Port, _Stage]:
+        """By the tensor that each ends in, in running order."""
+        ends = [port for port in self.ports if _is_stored(self.quantized, port)]
+        known = {self.ports[port] for port in ends}
+        stages = {}
+        for layer in self.quantized.inputs:
+            stages[Port(layer.id)] = _Stage(Segment(self.quantized, (layer,), (Port(layer.id),)), ())
+        for segment in cut(self.quantized, set(ends), ends):
+            # A Quantize layer has no twin: the float model's tensor before it is also the one after it.
+            computed = {self.ports[port] for port in segment.targets} - {self.ports.get(p) for p in segment.sources}
+            in_float = tuple(layer for part in cut(self.floating, known, computed) for layer in part.layers)
+            stages |= dict.fromkeys(segment.targets, _Stage(segment, in_float))
+        return {port: stage for port, stage in stages.items() if port in self.ports}
+
+    @cached_property
+    def outputs(self) -> dict[int, Port]:
+        ports = enumerate(layer.inputs[0] for layer in self.quantized.outputs)
+        return {index: port for index, port in ports if port in self.ports}
+
+    def name(self, port: Port, reference: Graph) -> LayerRef:
+        layer = self.stages[port].segment.sole_layer or self.quantized[port.layer]
+        twin = self.floating[self.partners[layer.id]] if layer.id in self.partners else None
+        return LayerRef.of(twin, layer) if self.floating is reference else LayerRef.of(layer, twin)
+
+    def stored(self, port: Port, values: FloatArray) -> FloatArray:
+        """The float model's values, as this tensor of the quantized model holds them."""
+        shaped = values.reshape(self.quantized.info(port).known_shape or values.shape)
+        return round_output(self.quantized[port.layer], port.slot, shaped)
+
+
+def _is_coarser(graph: Graph, other: Graph) -> bool:
+    """A float model may have a quantized layer or two, as when it takes pixels."""
+    return _quantized_layers(graph) > 2 * _quantized_layers(other)
+
+
+def _quantized_layers(graph: Graph) -> int:
+    def infos(layer: Layer) -> list[TensorInfo]:
+        return [*layer.outputs, *(tensor.info for tensor in layer.weights.values())]
+
+    return sum(any(info.quantization for info in infos(layer)) for layer in graph)
+
+
+def _is_stored(graph: Graph, port: Port) -> bool:
+    """Not a constant, and not the tensor before a fused activation, which is clipped on purpose."""
+    users = graph.consumers(port.layer)
+    fused = len(users) == 1 and users[0].type == "Activation" and users[0].outputs[0] == graph.info(port)
+    return graph[port.layer].type == "Input" or not (fused or graph[port.layer].type == "Constant")
+
+
+class _Result(NamedTuple):
+    """One tensor, from the same inputs."""
+
+    expected: FloatArray  # By the float layers.
+    clipped: FloatArray  # That, within the quantized range.
+    unrounded: FloatArray  # By the quantized weights, within the range.
+    stored: FloatArray
+
+    @property
+    def errors(self) -> dict[LossSource, FloatArray]:
+        return {
+            LossSource.CLIPPING: self.clipped - self.expected,
+            LossSource.WEIGHTS: self.unrounded - self.clipped,
+            LossSource.ROUNDING: self.stored - self.unrounded,
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class _Run:
+    """Both models on the inputs of one of the float model's requests."""
+
+    twins: _Twins
+    request: Request
+
+    @cached_property
+    def exact(self) -> Values:
+        return Observation(self.twins.floating, self.request).replayed.values
+
+    @cached_property
+    def quantized(self) -> Values:
+        inputs = [Port(layer.id) for layer in self.twins.quantized.inputs]
+        return replay(self.twins.quantized, self._rounded(inputs)).values
+
+    def _rounded(self, ports: Collection[Port]) -> dict[Port, FloatArray]:
+        twins = self.twins
+        known = [port for port in ports if twins.ports.get(port) in self.exact]
+        return {port: twins.stored(port, self.exact[twins.ports[port]]) for port in known}
+
+    def alone(self, port: Port) -> _Result | None:
+        """What the stage that ends in `port` makes of the float model's values."""
+        twins, twin = self.twins, self.twins.ports[port]
+        segment, in_float = twins.stages[port]
+        if twin not in self.exact:
+            return None
+        given = self._rounded(segment.sources)
+        moved = {twins.ports[p]: values.reshape(self.exact[twins.ports[p]].shape) for p, values in given.items()}
+        expected = replay(in_float, {**self.exact, **moved}).values[twin]
+        unrounded = replay(segment.layers, given, _unrounded(twins.quantized)).values.get(port)
+        if twins.quantized[port.layer].type == "Input":
+            unrounded = expected
+        return None if unrounded is None else self._result(port, expected, unrounded)
+
+    def _result(self, port: Port, expected: FloatArray, unrounded: FloatArray) -> _Result | None:
+        if expected.size != unrounded.size or not expected.size or not np.isfinite(expected).all():
+            return None
+        limits = self.twins.quantized.info(port).real_range
+        stored = self.twins.stored(port, unrounded).reshape(expected.shape)
+        return _Result(expected, np.clip(expected, *limits), np.clip(unrounded, *limits).reshape(stored.shape), stored)
+
+    def outputs(self) -> dict[int, _Result]:
+        """The whole network's, with each source of error added to those before it."""
+        twins = self.twins
+        limits = {twins.ports[port]: twins.quantized.info(port).real_range for port in twins.stages}
+        inputs = {port: twin for port, twin in twins.ports.items() if twins.quantized[port.layer].type == "Input"}
+        known = {port: twin for port, twin in inputs.items() if twin in self.exact}
+        given = {twin: np.clip(self.exact[twin], *limits[twin]) for twin in known.values()}
+        clipped = replay(twins.floating, given, saturating(limits)).values
+        shaped = {port: given[twin].reshape(self.quantized[port].shape) for port, twin in known.items()}
+        unrounded = replay(twins.quantized, shaped, _unrounded(twins.quantized)).values
+
+        results = {}
+        for index, port in twins.outputs.items():
+            twin = twins.ports[port]
+            if twin in self.exact and port in self.quantized and self.exact[twin].size == self.quantized[port].size:
+                steps = (self.exact[twin], clipped[twin], unrounded[port], self.quantized[port])
+                results[index] = _Result(*(values.ravel() for values in steps))
+        return results
+
+    def output_errors(self, port: Port) -> dict[int, FloatArray]:
+        """What the float model's outputs lose if only the stage that ends in `port` is quantized."""
+        twins, twin = self.twins, self.twins.ports[port]
+        if not (result := self.alone(port)):
+            return {}
+        later = twins.floating.downstream(twin.layer) - {twin.layer}
+        spoiled = {**self.exact, twin: self.exact[twin] + result.stored - result.expected}
+        values = replay([layer for layer in twins.floating if layer.id in later], spoiled).values
+        ends = {index: twins.ports[end] for index, end in twins.outputs.items() if twins.ports[end] in self.exact}
+        return {index: values[end] - self.exact[end] for index, end in ends.items()}
+
+
+def saturating(limits: Mapping[Port, tuple[float, float]]) -> Finish:
+    """Clips these tensors to a range that is not their own."""
+
+    def finish(layer: Layer, slot: int, inputs: list[FloatArray], exact: FloatArray) -> FloatArray:
+        port = Port(layer.id, slot)
+        return as_declared(layer, slot, inputs, np.clip(exact, *limits[port]) if port in limits else exact)
+
+    return finish
+
+
+def _unrounded(graph: Graph) -> Finish:
+    """Saturation stays, since it often stands in for the float model's ReLU."""
+
+    def finish(layer: Layer, slot: int, inputs: list[FloatArray], exact: FloatArray) -> FloatArray:
+        info = layer.outputs[slot]
+        return np.clip(exact, *info.real_range) if info.quantization else as_declared(layer, slot, inputs, exact)
+
+    return finish
+
+
+@dataclass
+class _Tally:
+    """One tensor over the requests. Errors are sums of squares."""
+
+    size: int = 0
+    clipped: int = 0
+    low: float = math.inf
+    high: float = -math.inf
+    signal: float = 0.0
+    error: float = 0.0
+    by_source: dict[LossSource, float] = field(default_factory=lambda: defaultdict(float))
+
+    def add(self, result: _Result, step: float | None) -> None:
+        self.size += result.expected.size
+        self.low, self.high = min(self.low, result.clipped.min()), max(self.high, result.clipped.max())
+        self.signal += _energy(result.expected)
+        self.error += _energy(result.stored - result.expected)
+        errors = result.errors
+        # Within a step of the range is no clipping: a softmax's 1 is stored as 255/256.
+        self.clipped += int(np.count_nonzero(np.abs(errors[LossSource.CLIPPING]) > 1.001 * (step or 0.0)))
+        for source, error in errors.items():
+            self.by_source[source] += _energy(error)
+
+    @property
+    def sqnr_db(self) -> float:
+        return _decibels(self.signal, self.error)
+
+    @property
+    def mostly(self) -> LossSource:
+        return max(self.by_source, key=self.by_source.__getitem__)
+
+
+class _Tallies:
+    def __init__(self, twins: _Twins) -> None:
+        self._twins = twins
+        self._layers: dict[Port, _Tally] = defaultdict(_Tally)
+        self._outputs: dict[int, _Tally] = defaultdict(_Tally)
+        self._accumulated: dict[Port, float] = defaultdict(float)
+        self._at_outputs: dict[Port, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+
+    def measure(self, run: _Run) -> None:
+        for port in self._twins.stages:
+            if result := run.alone(port):
+                self._layers[port].add(result, self._twins.quantized.info(port).step)
+                exact, stored = run.exact[self._twins.ports[port]], run.quantized.get(port)
+                self._accumulated[port] += math.nan if stored is None else _energy(stored.ravel() - exact.ravel())
+        for index, result in run.outputs().items():
+            self._outputs[index].add(result, None)
+
+    def ranked(self) -> list[Port]:
+        """The stages that add any error, the worst first."""
+        lossy = [port for port, tally in self._layers.items() if tally.sqnr_db < _LOSSLESS_DB]
+        return sorted(lossy, key=lambda port: self._layers[port].sqnr_db)
+
+    def follow(self, run: _Run, ports: Sequence[Port]) -> None:
+        for port in ports:
+            for index, error in run.output_errors(port).items():
+                self._at_outputs[port][index] += _energy(error)
+
+    def layer(self, port: Port, name: LayerRef) -> LayerLoss:
+        tally, info = self._layers[port], self._twins.quantized.info(port)
+        low, high = info.real_range
+        errors = self._at_outputs[port]
+        at_outputs = [_decibels(self._outputs[i].signal, error) for i, error in errors.items() if i in self._outputs]
+        row = LayerLoss(
+            name,
+            port.slot,
+            math.sqrt(tally.error / tally.size),
+            tally.sqnr_db,
+            tally.mostly,
+            _decibels(tally.signal, self._accumulated[port]),
+            min(at_outputs, default=None),
+        )
+        if not info.step:
+            return row
+        return replace(row, clipped=tally.clipped / tally.size, range_used=float(tally.high - tally.low) / (high - low))
+
+    def outputs(self) -> Iterator[OutputLoss]:
+        for index, tally in self._outputs.items():
+            by_source = {source: _decibels(tally.signal, error) for source, error in tally.by_source.items()}
+            yield OutputLoss(f"Output{index}", tally.sqnr_db, by_source)
+
+
+def _energy(values: FloatArray) -> float:
+    return float(np.vdot(values, values))
+
+
+def _decibels(signal: float, error: float) -> float:
+    if not error:
+        return math.inf
+    return 10 * math.log10(signal / error) if signal else -math.inf

@@ -1,0 +1,81 @@
+"""Two models, run here on the same inputs, as the two captures of a `diff`."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from nndump.api.run_inputs import Given, Source, at_size_of, gather
+from nndump.core import Capture, Network, NndumpError, Problem, Progress, Request, StoredTensor, Tensor, TensorInfo
+from nndump.core.wording import count
+from nndump.devices.base import read_model
+from nndump.devices.host import HostModel
+from nndump.replay.feeding import fit
+
+Requests = Mapping[int, Sequence[Given]]
+
+
+def run_both(
+    reference: Path, candidate: Path, sources: Sequence[Source], progress: Progress
+) -> tuple[Capture, Capture]:
+    """Floats are quantized for a model that takes integers, and its stored values are dequantized for the other."""
+    sized = [at_size_of(path, read_model(path), sources) for path in (reference, candidate)]
+    with closing(HostModel(sized[0])) as one, closing(HostModel(sized[1])) as other:
+        if len(one.graph.inputs) != len(other.graph.inputs):
+            counts = f"takes {count(len(other.graph.inputs), 'input')}, but {reference} takes {len(one.graph.inputs)}"
+            raise NndumpError(f"{candidate}: {counts}; run each with `nndump run`, and compare the two folders.")
+        notes: list[str] = []
+        requests = _read(one, other, sources, notes)
+        return _run(one, requests, notes, progress), _run(other, requests, [], progress)
+
+
+def _read(one: HostModel, other: HostModel, sources: Sequence[Source], notes: list[str]) -> Requests:
+    """A raw file or a folder states no type, and may suit either model."""
+    inputs = one.graph.bound_infos("Input"), other.graph.bound_infos("Input")
+    try:
+        requests = gather(sources, inputs[0], one.path, notes)
+    except NndumpError as error:
+        try:
+            requests = gather(sources, inputs[1], other.path, notes)
+        except NndumpError:
+            raise error from None
+    return {
+        number: [_with_scale(given, both, notes) for given, *both in zip(request, *inputs, strict=True)]
+        for number, request in requests.items()
+    }
+
+
+def _with_scale(given: Given, inputs: Sequence[TensorInfo], notes: list[str]) -> Given:
+    """Integers are the stored values of the first model that takes their type."""
+    tensor = given.tensor
+    owner = next((info for info in inputs if info.dtype and info.dtype.numpy == tensor.data.dtype), None)
+    if tensor.info.quantization or not (owner and owner.quantization and tensor.complete):
+        return given
+    notes.append(f"the {tensor.data.dtype} inputs were taken as stored values, with {owner.quantization}.")
+    return replace(given, tensor=Tensor(tensor.data, owner))
+
+
+def _run(model: HostModel, requests: Requests, notes: Sequence[str], progress: Progress) -> Capture:
+    wanted = model.graph.bound_infos("Input")
+    ran, said = [], list(notes)
+    for done, (number, request) in enumerate(requests.items()):
+        progress(f"Running {model.path.name}", done, len(requests))
+        inputs = []
+        for index, given in enumerate(request):
+            tensor, note = fit(given.tensor, wanted[index], given.source, f"Input{index} of {model.path.name}")
+            inputs.append(tensor)
+            # To quantize and dequantize is what was asked for, and the comparison shows what that clips.
+            is_real = given.tensor.dtype.is_float or given.tensor.info.quantization
+            said += [note] if note and not is_real else []
+        result = model.run(inputs)
+        said += result.notes
+        ran.append(Request(number, _held("Input", inputs), _held("Output", result.outputs)))
+    problems = tuple(Problem(note, blocking=False) for note in dict.fromkeys(said))
+    return Capture(model.path, (Network(0, tuple(ran), model.graph, model_path=model.path),), problems=problems)
+
+
+def _held(role: str, tensors: Sequence[Tensor]) -> dict[int, StoredTensor]:
+    def held(name: str, tensor: Tensor) -> StoredTensor:
+        return StoredTensor(name, tensor.info, lambda: tensor)
+
+    return {index: held(f"{role}{index}", tensor) for index, tensor in enumerate(tensors)}
