@@ -1,5 +1,6 @@
 """`check` and `diff`, from captures to results: pair, gather evidence, decide."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,21 +21,23 @@ from nndump.analysis.verdict import decide
 from nndump.core import Capture, Network, Problem
 from nndump.core.wording import count
 
+SourceOf = Callable[[Network], Source | None]
 
-def check(capture: Capture, source: Source | None, budget: Budget) -> Comparison:
+
+def check(capture: Capture, source_of: SourceOf, budget: Budget) -> Comparison:
     gaps = list(capture.problems)
     reported = {problem.path for problem in capture.problems}
     if loose := [stored for stored in capture.loose if stored.path not in reported]:
         gaps.append(remark(f"{capture.path}: {count(len(loose), 'tensor')} of no network's request went unchecked."))
     results = []
     for network in capture.networks:
-        result = check_network(network, source, budget)
+        result = check_network(network, source_of(network), budget)
         # A model that was prepared and never run has nothing to be wrong, unless its conversion is.
         if network.requests or result.findings:
             results.append(result)
         else:
             gaps += [*network.problems, remark(f"network {network.id} has no requests.")]
-    return _comparison("check", source.path if source else None, capture.path, results, gaps)
+    return _comparison("check", None, capture.path, results, gaps)
 
 
 def check_network(network: Network, source: Source | None, budget: Budget) -> NetworkResult:
@@ -63,7 +66,7 @@ def examine(network: Network, source: Source | None, budget: Budget) -> Evidence
 
 
 def diff(
-    reference: Capture, candidate: Capture, tolerance: Tolerance, source: Source | None, budget: Budget
+    reference: Capture, candidate: Capture, tolerance: Tolerance, source_of: SourceOf, budget: Budget
 ) -> Comparison:
     if _is_one_tensor(reference) and _is_one_tensor(candidate):
         measured = [measure_tensors(reference.loose[0], candidate.loose[0], tolerance, budget.progress)]
@@ -76,20 +79,20 @@ def diff(
             loose = measure_loose(*pairing.loose, tolerance, budget.progress)
             beside = len(measured) == 1 and loose.layers and not measured[0].graph
             measured = [with_layer_values(measured[0], loose)] if beside else [*measured, loose]
-    results = [diff_network(replace(one, tolerance_decides=tolerance.given), source, budget) for one in measured]
+    results = [diff_network(replace(one, tolerance_decides=tolerance.given), source_of, budget) for one in measured]
     return _comparison("diff", reference.path, candidate.path, results, gaps)
 
 
-def diff_network(evidence: Evidence, source: Source | None, budget: Budget) -> NetworkResult:
+def diff_network(evidence: Evidence, source_of: SourceOf, budget: Budget) -> NetworkResult:
     """A pair of networks that has been measured against the tolerance. Replay adds what their graphs show."""
     reference, candidate = evidence.reference, evidence.candidate
     if (
-        source
-        and reference
+        reference
         and candidate
         and evidence.requests
         and not has_model(reference)
         and not has_model(candidate)
+        and (source := source_of(reference))
     ):
         model = None if source.graph.structure_only else source.graph
         if runs := share_model(Runs(reference, candidate, evidence.requests), model):

@@ -21,9 +21,8 @@ STATE_NEARER = 2.0
 """How many times nearer a request must be to a carried state than to a fresh one, or the reverse, before the band is
 asked whether only that one fits. Chosen: rounding alone seldom doubles an error."""
 
-RUNTIME_STIR_STEPS, RUNTIME_STIR_FLOAT32, RUNTIME_STIR_FLOAT16, RUNTIME_FLOAT_PLACES = 0.5, 256.0, 8.0, 16.0
-"""Another runtime's layers cannot be jittered, so its inputs are: by steps, or last places. The fourth is the floor of
-its band in last places. Chosen, to stir the rounding of every layer."""
+RUNTIME_FLOAT_PLACES = 16.0
+"""The floor of the band around another runtime's run of a whole float model, in last places. Chosen."""
 
 # The search. Evidence is a log-likelihood ratio, in nats.
 

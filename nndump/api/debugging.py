@@ -18,9 +18,9 @@ from nndump.analysis.debugging.session import Requests, Session
 from nndump.analysis.debugging.values import seeded
 from nndump.analysis.evidence import Finding
 from nndump.analysis.locate import source_model
-from nndump.api.checking import open_source
 from nndump.api.run_inputs import Source, paths_in
 from nndump.api.running import read_requests
+from nndump.api.sources import open_source
 from nndump.core import NndumpError, Progress, Tensor, no_progress
 from nndump.core.wording import numbered
 from nndump.devices import Device, litert, open_device

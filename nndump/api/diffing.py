@@ -10,16 +10,15 @@ import numpy.typing as npt
 
 from nndump.analysis import pipeline
 from nndump.analysis.locate.search import Budget
-from nndump.analysis.locate.source_model import Source
 from nndump.analysis.pairing.types import infer_type
 from nndump.analysis.results import Comparison
 from nndump.analysis.tensors.tolerance import Tolerance
 from nndump.api import run_inputs
 from nndump.api.model_pairs import run_both
+from nndump.api.sources import Sources
 from nndump.capture.archive import on_disk
 from nndump.capture.scan import is_capture, scan
 from nndump.core import Capture, NndumpError, Progress, Request, StoredTensor, Tensor, TensorInfo, no_progress
-from nndump.formats.models import read_graph
 
 Side = str | PathLike[str] | Tensor | npt.ArrayLike
 
@@ -57,8 +56,9 @@ def diff(
         captures = run_both(_model(reference), _model(candidate), sources, progress)
     else:
         captures = _open(reference, reference_layers, model, info), _open(candidate, layers, model, info)
-    source = Source(Path(model), read_graph(on_disk(Path(model)))) if model else None
-    comparison = pipeline.diff(*captures, limits, source, Budget(budget, progress))
+    models = Sources(on_disk(Path(model)) if model else None)
+    captures = models.lend(captures[0], captures[1].networks), models.lend(captures[1], captures[0].networks)
+    comparison = pipeline.diff(*captures, limits, models.of, Budget(budget, progress))
     paths = [Path(side) if isinstance(side, str | PathLike) else None for side in (reference, candidate)]
     return replace(comparison, reference=paths[0], candidate=paths[1])
 

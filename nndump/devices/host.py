@@ -8,6 +8,7 @@ from pathlib import Path
 from nndump.core import Layer, NndumpError, Port, Tensor
 from nndump.devices import litert
 from nndump.devices.base import DEFAULT_TIMEOUT, Options, Placement, Refusal, Run, SetupError, Where, read_model
+from nndump.devices.borrowing import lacking
 from nndump.replay.executor import Replay, input_ports, replay
 from nndump.replay.layers import KERNELS
 
@@ -83,8 +84,7 @@ class HostModel:
                         yield layer
 
         wanted = [layer.inputs[0] for layer in self.graph.outputs]
-        lacking = (layer for layer in self.graph if layer.type not in (*KERNELS, "Input", "Output"))
-        result = Replay(unsupported={layer.id: f"replay has no {layer.type} layer" for layer in lacking})
+        result = Replay(unsupported={layer.id: f"replay has no {layer.type} layer" for layer in lacking(self.graph)})
         if not self._blocking(result, wanted):
             given = input_ports(self.graph, {index: tensor.real for index, tensor in enumerate(inputs)})
             result = replay(timed(), given)

@@ -11,7 +11,7 @@ import numpy as np
 from nndump.core import DataType, FloatArray, Graph, Layer, Port, Tensor, TensorInfo
 from nndump.core.ops import RECURRENT, Rounding, moves_only, spec, sum_length
 from nndump.replay.executor import Finish, Kernel, Replay, as_declared, replay
-from nndump.replay.layers import KERNELS, compute
+from nndump.replay.layers import KERNELS, Borrowed, UnsupportedLayer, compute
 from nndump.replay.layers.hybrid import as_rows
 from nndump.replay.rounding import rms, round_output, storage_type
 
@@ -24,6 +24,9 @@ _COARSE_JITTER, _COARSE_BIAS = 0.25, 0.25
 _FLOAT32_JITTER, _HALF_JITTER = 32.0, 0.3
 # A running sum is rounded at each of n terms, which adds up to sqrt(n / 2) roundings of 0.22 of the last place.
 _ACCUMULATION = 0.22 / math.sqrt(2)
+
+# How far the inputs of another runtime's layers are moved: in steps, or in last places. Chosen, not measured.
+_STIR_STEPS, _STIR_PLACES = 0.5, {DataType.FLOAT32: 256.0, DataType.FLOAT16: 8.0}
 
 _WHOLE_STEPS = 12**-0.5  # The standard deviation of rounding to whole steps.
 _POOL_SLACK = 1 << 16
@@ -113,6 +116,8 @@ class Jitter:
             if slot == 0:
                 self._inner = self._inner_errors(layer, inputs)
             exact = exact + self._inner[slot]
+        if isinstance(layer, Borrowed):
+            exact = exact + self._borrowed_error(layer, slot, inputs)
         return round_output(layer, slot, exact)
 
     def _inner_errors(self, layer: Layer, inputs: list[FloatArray]) -> list[FloatArray]:
@@ -136,6 +141,24 @@ class Jitter:
             otherwise = compute(plain, [x, *inputs[1:]])
         pairs = zip(otherwise, compute(layer, inputs), strict=True)
         return [np.nan_to_num(one - other, posinf=0.0, neginf=0.0) for one, other in pairs]
+
+    def _borrowed_error(self, layer: Borrowed, slot: int, inputs: list[FloatArray]) -> FloatArray | float:
+        moved = {at: self.stirred(inputs[at], info, layer.id in self._half) for at, info in layer.varying.items()}
+        try:
+            otherwise = compute(layer, [moved.get(at, values) for at, values in enumerate(inputs)])[slot]
+            plain = compute(layer, inputs)[slot]
+        except UnsupportedLayer:
+            return 0.0
+        return np.nan_to_num(otherwise - plain, posinf=0.0, neginf=0.0) if otherwise.shape == plain.shape else 0.0
+
+    def stirred(self, values: FloatArray, info: TensorInfo, half: bool) -> FloatArray:
+        """An input of another runtime's layers. Those cannot be jittered, so it moves enough to stir their rounding."""
+        dtype = DataType.FLOAT16 if half and info.dtype is DataType.FLOAT32 else info.dtype
+        if info.step:
+            return values + _STIR_STEPS * info.step * self.noise(values.shape)
+        if dtype is None or dtype not in _STIR_PLACES:
+            return values
+        return np.multiply(values, 1 + _STIR_PLACES[dtype] * dtype.epsilon * self.noise(values.shape))
 
     def _eight_bits(self, layer: Layer, values: FloatArray) -> FloatArray:
         """The error of rounding each row to 8 bits of its own range. Zeros stay exact."""

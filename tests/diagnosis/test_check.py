@@ -137,29 +137,6 @@ def test_faults_in_handing_over_the_outputs(tmp_path, cause, edit):
     assert blamed(nndump.check(capture)) == [(cause, None)]
 
 
-def test_an_unsupported_layer_is_named_and_the_rest_is_checked(tmp_path):
-    net = Builder()
-    x = net.conv(net.input(1, 6, 6, 3), 4)
-    model = net.save(tmp_path / "model.tflite", net.beyond_replay(x), net.conv(x, 2))
-    capture = record(tmp_path / "run", net, model, keep_tflite=True)
-    result = nndump.check(capture)
-    assert result.verdict == "incomplete"
-    assert {(row.name, row.metrics is None) for row in result.tensors} == {("Output0", True), ("Output1", False)}
-    assert any("cannot be replayed" in warning for warning in result.warnings)
-
-
-@pytest.mark.parametrize(("gain", "verdicts"), [(1, ("same", "noise")), (1.1, ("different",))])
-def test_litert_judges_what_replay_cannot(tmp_path, gain, verdicts):
-    net = Builder()
-    model = net.save(tmp_path / "model.tflite", net.beyond_replay(net.conv(net.input(1, 6, 6, 3), 4)))
-    capture = record(tmp_path / "run", net, model, edit=lambda results: [results[-1][0] * gain], keep_tflite=True)
-    for path in capture.glob("0_network*"):
-        path.unlink()
-    result = nndump.check(capture, model=model)
-    assert result.verdict in verdicts
-    assert "LiteRT" in result.networks[0].rule
-
-
 def test_a_missing_or_broken_file_is_incomplete_and_the_rest_is_checked(tmp_path):
     capture = shutil.copytree(SAMPLES / "int8", tmp_path / "run", ignore=shutil.ignore_patterns("*.log"))
     (capture / "0_1.dump_Output0.dump").unlink()

@@ -142,7 +142,8 @@ def test_one_stale_output_is_one_finding(tmp_path):
 
 
 @pytest.mark.parametrize(("size", "verdict"), [(1e-4, "incomplete"), (0.1, "different")])
-def test_an_error_that_replay_cannot_reach_is_different_only_if_gross(tmp_path, size, verdict):
+def test_an_error_that_replay_cannot_reach_is_different_only_if_gross(tmp_path, monkeypatch, size, verdict):
+    monkeypatch.setattr("nndump.devices.litert.available", lambda: False)
     net = Builder()
     model = net.save(tmp_path / "model.tflite", net.beyond_replay(net.conv(net.input(1, 6, 6, 3), 4)))
     error = np.random.default_rng(0).normal(0, size, (1, 6, 6, 4)).astype(np.float32)

@@ -114,3 +114,7 @@ def test_a_recorder_takes_the_size_of_its_first_request(model, tmp_path):
     recorder.dump(recorder.rename(recorder.export(model)), [arrays["input0"]], [arrays["output0"]])
     result = nndump.check(tmp_path / "run")
     assert (result.verdict in PASSES, result.warnings) == (True, ())
+    assert nndump.check(tmp_path / "run", model=model).verdict in PASSES
+    for path in (tmp_path / "run").glob("0_network*"):
+        path.unlink()
+    assert nndump.check(tmp_path / "run", model=model).verdict in PASSES

@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-import numpy as np
-
 from nndump.analysis import thresholds
 from nndump.analysis.evidence import Agreement, Cause, Finding, Measured, Role, TensorKey
 from nndump.analysis.graphdiff.alignment import Alignment, align
@@ -20,8 +18,6 @@ from nndump.analysis.locate.trial import Observation
 from nndump.analysis.tensors.metrics import absolute_error, measure
 from nndump.core import (
     Array,
-    DataType,
-    FloatArray,
     Graph,
     Network,
     NndumpError,
@@ -29,18 +25,15 @@ from nndump.core import (
     Problem,
     StoredTensor,
     Tensor,
-    TensorInfo,
 )
 from nndump.replay.arithmetic import Jitter
 from nndump.replay.rounding import last_place
+from nndump.replay.state import has_state
 
 _RULE = "LiteRT's reference kernels"
 
 Runtime = Callable[[Sequence[Array]], dict[Port, Tensor]]
 """From a model's stored inputs, the tensors that feed its outputs."""
-
-# Another runtime's layers cannot be jittered, so its inputs are, by enough to stir the rounding of every layer.
-_PLACES = {DataType.FLOAT32: thresholds.RUNTIME_STIR_FLOAT32, DataType.FLOAT16: thresholds.RUNTIME_STIR_FLOAT16}
 
 
 @dataclass(frozen=True)
@@ -73,7 +66,9 @@ def against_source(network: Network, source: Source, found: Survey, budget: Budg
     try:
         for request in network.requests:
             for key, measured in _by_runtime(Observation(graph, request), source, alignment):
-                if not outputs[key].metrics:
+                # The runtime begins each request afresh, which the application need not have done.
+                in_doubt = measured.agreement.exceeds and has_state(graph) and request is not network.requests[0]
+                if not outputs[key].metrics and not in_doubt:
                     outputs[key] = replace(measured, candidate=outputs[key].candidate)
     except NndumpError as error:
         return replace(found, gaps=(*found.gaps, Problem(str(error))))
@@ -101,7 +96,7 @@ def _by_runtime(seen: Observation, source: Source, alignment: Alignment) -> Iter
         stored, jitter = [], None if seed is None else Jitter(seed)
         for layer in source.graph.inputs:
             values, info = given[Port(layer.id)]
-            values = _stirred(values, info, jitter, half) if jitter else values
+            values = jitter.stirred(values, info, half) if jitter else values
             stored.append(Tensor.from_real(values.reshape(layer.outputs[0].known_shape or -1), layer.outputs[0]).data)
         return source.runtime(stored)
 
@@ -120,12 +115,3 @@ def _by_runtime(seen: Observation, source: Source, alignment: Alignment) -> Iter
         port = alignment.ports.get(seen.graph.outputs[index].inputs[0])
         if tensor.missing is None and port is not None and port in run(None):
             yield TensorKey(seen.request.number, Role.OUTPUT, index), measured(index, port)
-
-
-def _stirred(values: FloatArray, info: TensorInfo, jitter: Jitter, half: bool) -> FloatArray:
-    dtype = DataType.FLOAT16 if half and info.dtype is DataType.FLOAT32 else info.dtype
-    if info.step:
-        return values + thresholds.RUNTIME_STIR_STEPS * info.step * jitter.noise(values.shape)
-    if dtype is None or dtype not in _PLACES:
-        return values
-    return np.multiply(values, 1 + _PLACES[dtype] * dtype.epsilon * jitter.noise(values.shape))

@@ -35,7 +35,9 @@ from nndump.analysis.locate.state import State, follow_state
 from nndump.analysis.locate.trial import Observation, Trial
 from nndump.analysis.tensors.metrics import absolute_error, clipped_count, measure
 from nndump.core import DataType, FloatArray, Graph, Network, Port, Problem, Request, StoredTensor, Tensor
+from nndump.core.wording import some
 from nndump.replay.arithmetic import AnyBackend, Arithmetic, BeforeQuantization
+from nndump.replay.layers import Borrowed
 from nndump.replay.rounding import last_place, rms
 
 Baseline = Callable[[Request], Mapping[Port, FloatArray]]
@@ -293,11 +295,16 @@ class _Surveyor:
             self.outputs,
             tuple(self.row(port) for port in sorted(self.layers, key=lambda port: (order[port.layer], port.slot))),
             _merged(findings),
-            tuple(dict.fromkeys(self.problems + self.state.gaps + self.remarks)),
+            tuple(dict.fromkeys(self.problems + self.state.gaps + self.remarks + self._borrowed())),
             tuple(Problem(f"{self.graph[i].label} cannot be replayed: {why}.") for i, why in self.unsupported.items()),
             remark(f"the output is not finite: {self.nan_trace}.") if unexplained_nan else None,
             self.state,
         )
+
+    def _borrowed(self) -> list[Problem]:
+        ran = (layer for layer in self.graph if isinstance(layer, Borrowed) and layer.id not in self.unsupported)
+        labels = some(layer.label for layer in ran)
+        return [remark(f"replay lacks {labels}, so LiteRT's reference kernels stood in there.")] if labels else []
 
     def _explain(self, place: _Place, budget: Budget) -> list[Finding]:
         failed = [doubt for doubt in self.doubts[place] if doubt.failed]

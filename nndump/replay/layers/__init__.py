@@ -18,9 +18,9 @@ from nndump.replay.layers import (
     resize,
     spectral,
 )
-from nndump.replay.layers.base import Kernel, UnsupportedLayer, expect, require
+from nndump.replay.layers.base import Borrowed, Kernel, UnsupportedLayer, expect, require
 
-__all__ = ["KERNELS", "UnsupportedLayer", "compute"]
+__all__ = ["KERNELS", "Borrowed", "UnsupportedLayer", "compute"]
 
 KERNELS: dict[str, Kernel] = {
     name: kernel
@@ -43,11 +43,12 @@ KERNELS: dict[str, Kernel] = {
 
 def compute(layer: Layer, inputs: Sequence[FloatArray]) -> tuple[FloatArray, ...]:
     """Each output's unrounded values. They may be views of the inputs or weights, so do not write to them."""
-    if layer.type not in KERNELS:
+    kernel = layer.kernel if isinstance(layer, Borrowed) else KERNELS.get(layer.type)
+    if kernel is None:
         raise UnsupportedLayer(f"replay has no {layer.type} layer")
     require(all(info.dtype for info in layer.outputs), "the file gives no types or weights")
     try:
-        result = KERNELS[layer.type](layer, *inputs)
+        result = kernel(layer, *inputs)
     except KeyError as error:
         raise UnsupportedLayer(f"the file does not give its {error.args[0]}") from error
     except (ValueError, IndexError, TypeError, ArithmeticError) as error:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
 
-from nndump.core import Array, FloatArray, Layer, NndumpError
+from nndump.core import Array, FloatArray, Layer, NndumpError, TensorInfo
 
 Kernel = Callable[..., FloatArray | tuple[FloatArray, ...]]
 """Takes a layer and then each of its inputs, which it must not change."""
@@ -15,6 +16,14 @@ Kernel = Callable[..., FloatArray | tuple[FloatArray, ...]]
 MAX_VALUES = 2**28
 
 _T = TypeVar("_T")
+
+
+@dataclass(frozen=True, eq=False)
+class Borrowed(Layer):
+    """A layer of a type that replay lacks, with another runtime's kernel for it."""
+
+    kernel: Kernel = field(kw_only=True)
+    varying: Mapping[int, TensorInfo] = field(kw_only=True)  # The inputs that are not constant, by their slots.
 
 
 class UnsupportedLayer(NndumpError):

@@ -1,0 +1,92 @@
+"""The models that captures are held against, with LiteRT behind them for the operators that replay lacks."""
+
+import filecmp
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from nndump.analysis.locate.source_model import Source
+from nndump.analysis.pairing.models import has_model
+from nndump.core import Array, Capture, Network, Port, Tensor
+from nndump.devices import litert
+from nndump.devices.borrowing import draws_random_numbers, lacking, with_borrowed
+from nndump.formats.models import read_graph, sized_model
+
+
+def open_source(path: Path, kernels: litert.LiteRt | None = None) -> Source:
+    """`kernels` are LiteRT's reference ones, for a caller that opens many models."""
+    graph = read_graph(path)
+    if not _litert_runs(path) or draws_random_numbers(graph):
+        return Source(path, graph)
+    device = kernels or litert.LiteRt(timeout=litert.REFERENCE_TIMEOUT)  # Its process starts on use, and ends with it.
+
+    def runtime(inputs: Sequence[Array]) -> dict[Port, Tensor]:
+        outputs = device.run(path, [Tensor(values) for values in inputs]).outputs
+        return {layer.inputs[0]: tensor for layer, tensor in zip(graph.outputs, outputs, strict=True)}
+
+    return Source(path, graph, runtime)
+
+
+def _litert_runs(path: Path | None) -> bool:
+    return path is not None and path.suffix.lower() == ".tflite" and litert.available()
+
+
+def _has_tflite(network: Network) -> bool:
+    return _litert_runs(network.model_path) and has_model(network)
+
+
+class Sources:
+    """Those of one command. `model` is what --model names."""
+
+    def __init__(self, model: Path | None) -> None:
+        self._model = model
+        self._opened: dict[Path, Source] = {}
+        self.named = self._open(model) if model else None
+
+    @cached_property
+    def _kernels(self) -> litert.LiteRt:
+        return litert.LiteRt(timeout=litert.REFERENCE_TIMEOUT)
+
+    def of(self, network: Network) -> Source | None:
+        """The named model, or else the network's own .tflite, at the sizes of the network's inputs."""
+        path = self._model or network.model_path
+        if not path or not (self._model or _has_tflite(network)):
+            return None
+        return replace(self._open(self._sized(path, network)), path=path)
+
+    def lend(self, capture: Capture, against: Iterable[Network] = ()) -> Capture:
+        """With LiteRT's kernels in those of its networks that need them.
+
+        Replay cannot see inside such an operator, so it would miss a change in one. A network that is compared with
+        another .tflite therefore borrows nothing.
+        """
+        others = [network.model_path for network in against if network.model_path] or [*filter(None, [self._model])]
+
+        def lent(network: Network) -> Network:
+            path, graph = network.model_path, network.graph
+            if not (path and graph and _has_tflite(network) and lacking(graph)):
+                return network
+            if others and not any(filecmp.cmp(path, other, shallow=False) for other in others):
+                return network
+            return replace(network, graph=with_borrowed(graph, self._sized(path, network), self._kernels))
+
+        return replace(capture, networks=tuple(map(lent, capture.networks)))
+
+    def _open(self, path: Path) -> Source:
+        if path not in self._opened:
+            source = open_source(path, self._kernels if _litert_runs(path) else None)
+            if _litert_runs(path):
+                source = replace(source, graph=with_borrowed(source.graph, path, self._kernels))
+            self._opened[path] = source
+        return self._opened[path]
+
+    def _sized(self, path: Path, network: Network) -> Path:
+        """A network that was read from this very file already has the sizes at which it ran."""
+        own = network.graph if network.model_path == path and has_model(network) else None
+        if own:
+            shapes = [info.known_shape for info in own.bound_infos("Input")]
+        else:
+            inputs = network.requests[-1].inputs if network.requests else {}
+            shapes = [inputs[index].info.known_shape for index in sorted(inputs)]
+        return sized_model(path, self._open(path).graph, shapes, any_size=own is not None, stacks=False)

@@ -1,0 +1,76 @@
+"""Lends replay the operators of a .tflite that it lacks. Each is cut out as a model, for LiteRT's reference kernel.
+
+The rest of the network is still replayed, so it keeps its noise band and can be searched for a mistake.
+"""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from nndump.core import FloatArray, Graph, Layer, NndumpError, Tensor
+from nndump.devices.base import Refusal, read_model
+from nndump.devices.litert import LiteRt
+from nndump.formats.editing import Piece, open_editor
+from nndump.formats.models import sized_model
+from nndump.replay.layers import KERNELS, Borrowed, UnsupportedLayer
+
+_RANDOM = {"RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"}
+
+
+def lacking(graph: Graph) -> list[Layer]:
+    return [layer for layer in graph if layer.type not in (*KERNELS, "Input", "Output")]
+
+
+def draws_random_numbers(graph: Graph) -> bool:
+    """No other run of such a model is a reference for it."""
+    return any(layer.type in _RANDOM for layer in graph)
+
+
+def with_borrowed(graph: Graph, model: Path, device: LiteRt) -> Graph:
+    """`graph`, as read from `model`, with a kernel for each operator that replay lacks and that can run alone."""
+    wanted = [layer for layer in lacking(graph) if layer.type not in _RANDOM]
+    if not wanted:
+        return graph
+    lender, borrowed = _Lender(model, device), []
+    for layer in wanted:
+        if piece := lender.cut(layer):
+            varying = {slot: graph.info(port) for slot, port in enumerate(layer.inputs) if port in piece.inputs}
+            borrowed.append(Borrowed(**vars(layer), kernel=partial(lender.run, piece), varying=varying))
+    return graph.replacing(*borrowed)
+
+
+class _Lender:
+    def __init__(self, model: Path, device: LiteRt) -> None:
+        self._editor, self._device = open_editor(model), device
+        self._home = tempfile.TemporaryDirectory(prefix="nndump-")
+        self._refused: set[Piece] = set()
+
+    def cut(self, layer: Layer) -> Piece | None:
+        """None for a layer that is only a part of an operator, as in a branch of an IF, or that reads no input."""
+        editor = self._editor
+        position = editor.position_of(layer)
+        if position is None or len(editor.operators.get(position, ())) != 1:
+            return None
+        return Piece((position,), editor.inputs_of(position), editor.outputs_of(position), editor.graph)
+
+    def run(self, piece: Piece, layer: Layer, *values: FloatArray) -> tuple[FloatArray, ...]:
+        (own,) = self._editor.operators[piece.positions[0]]
+        lacks = UnsupportedLayer(f"replay has no {layer.type} layer")
+        if piece in self._refused or len(values) != len(own.inputs):
+            raise lacks
+        given = dict(zip(own.inputs, values, strict=True))
+        try:
+            inputs = [Tensor.from_real(given[port], piece.graph.info(port)) for port in piece.inputs]
+            path = self._written(piece)
+            path = sized_model(path, read_model(path), [each.shape for each in inputs], any_size=True, stacks=False)
+            return tuple(tensor.real for tensor in self._device.run(path, inputs).outputs)
+        except NndumpError as error:
+            if isinstance(error, Refusal):
+                self._refused.add(piece)
+            raise lacks from error
+
+    def _written(self, piece: Piece) -> Path:
+        path = Path(self._home.name, f"operator_{piece.positions[0]}.tflite")
+        if not path.exists():
+            path.write_bytes(self._editor.cut([piece]))
+        return path
