@@ -48,7 +48,7 @@ def examine(network: Network, source: Source | None, budget: Budget) -> Evidence
     """One network against a replay of itself, and against the model that it was converted from."""
     converted = has_model(network)
     if source and not converted:
-        network = attach_model(source.graph, network) or network
+        network = attach_model(source.graph, network, source.indices) or network
     if not has_model(network):
         cause = f"no one part of {source.path} fits its dumps" if source else "name its .tflite with --model"
         gap = Problem(f"network {network.id} has no usable .armnn, so there is nothing to replay; {cause}.")
@@ -95,7 +95,7 @@ def diff_network(evidence: Evidence, source_of: SourceOf, budget: Budget) -> Net
         and (source := source_of(reference))
     ):
         model = None if source.graph.structure_only else source.graph
-        if runs := share_model(Runs(reference, candidate, evidence.requests), model):
+        if runs := share_model(Runs(reference, candidate, evidence.requests), model, source.indices):
             evidence = replace(evidence, reference=runs.reference, requests=tuple(runs.requests))
         else:
             gap = remark(f"{source.path}: does not fit network {reference.id}'s tensors.")

@@ -11,21 +11,21 @@ from nndump.analysis.pairing.models import has_model
 from nndump.core import Array, Capture, Network, Port, Tensor
 from nndump.devices import litert
 from nndump.devices.borrowing import draws_random_numbers, lacking, with_borrowed
-from nndump.formats.models import read_graph, sized_model
+from nndump.formats.models import read_with_indices, sized_model
 
 
 def open_source(path: Path, kernels: litert.LiteRt | None = None) -> Source:
     """`kernels` are LiteRT's reference ones, for a caller that opens many models."""
-    graph = read_graph(path)
+    graph, indices = read_with_indices(path)
     if not _litert_runs(path) or draws_random_numbers(graph):
-        return Source(path, graph)
+        return Source(path, graph, indices)
     device = kernels or litert.LiteRt(timeout=litert.REFERENCE_TIMEOUT)  # Its process starts on use, and ends with it.
 
     def runtime(inputs: Sequence[Array]) -> dict[Port, Tensor]:
         outputs = device.run(path, [Tensor(values) for values in inputs]).outputs
         return {layer.inputs[0]: tensor for layer, tensor in zip(graph.outputs, outputs, strict=True)}
 
-    return Source(path, graph, runtime)
+    return Source(path, graph, indices, runtime)
 
 
 def _litert_runs(path: Path | None) -> bool:

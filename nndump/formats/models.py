@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from nndump.core import FormatError, Graph
+from nndump.core import FormatError, Graph, Port
 from nndump.formats.armnn import read_armnn
 from nndump.formats.dot import read_dot
 
@@ -20,6 +20,16 @@ def read_graph(path: Path) -> Graph:
 
         return read_tflite(path)
     return read_armnn(path) if suffix == ".armnn" else read_dot(path)
+
+
+def read_with_indices(path: Path) -> tuple[Graph, dict[Port, int]]:
+    """The graph and, for a .tflite, the index that each of its tensors has in the file."""
+    if path.suffix.lower() != ".tflite":
+        return read_graph(path), {}
+    from nndump.formats.tflite import read_with_ports
+
+    graph, ports = read_with_ports(path)
+    return graph, {port: index for index, port in ports.items()}
 
 
 def sized_model(

@@ -15,6 +15,8 @@ from nndump.analysis.locate.search import Budget
 from nndump.analysis.locate.segments import stored_info
 from nndump.analysis.locate.survey import Survey, against_intended
 from nndump.analysis.locate.trial import Observation
+from nndump.analysis.pairing.delegate import lowered_as
+from nndump.analysis.pairing.models import TensorIndices
 from nndump.analysis.tensors.metrics import absolute_error, measure
 from nndump.core import (
     Array,
@@ -42,6 +44,7 @@ class Source:
 
     path: Path
     graph: Graph
+    indices: TensorIndices
     runtime: Runtime | None = None
 
 
@@ -51,6 +54,7 @@ def against_source(network: Network, source: Source, found: Survey, budget: Budg
     assert graph is not None
     if not converted and not found.unsupported:
         return found
+    source = replace(source, graph=lowered_as(source.graph, graph))
     alignment = align(source.graph, graph, partition=True)
     if alignment.similarity < thresholds.PART_OF_MODEL:
         gap = Problem(f"network {network.id} is no part of {source.path}, so they were not compared.")

@@ -1,15 +1,36 @@
 """Attaches a model, or the part of it that ran, to a network that was dumped without one."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
+import numpy as np
+
 from nndump.analysis.graphdiff.alignment import align
-from nndump.capture.join import join
-from nndump.core import Graph, Network, NndumpError, Port, Request, StoredTensor, Tensor, TensorInfo
+from nndump.analysis.pairing.delegate import lowered_as
+from nndump.capture.join import disagreements, join
+from nndump.core import (
+    FloatArray,
+    Graph,
+    Network,
+    NndumpError,
+    Port,
+    Problem,
+    Request,
+    StoredTensor,
+    Tensor,
+    TensorInfo,
+)
+from nndump.replay.executor import replay
+from nndump.replay.rounding import rms
 
 _SAMPLED = 3
+_DRIVER_OUTPUT = re.compile(r"(Output_\d+)?")  # DOTs before 19.11 have no names.
+
+TensorIndices = Mapping[Port, int]
+"""For a .tflite's graph, the index of each tensor in the file."""
 
 
 def has_model(network: Network) -> bool:
@@ -25,7 +46,7 @@ class Runs(NamedTuple):
     requests: Sequence[tuple[Request, Request]]
 
 
-def share_model(runs: Runs, model: Graph | None = None) -> Runs | None:
+def share_model(runs: Runs, model: Graph | None = None, indices: TensorIndices | None = None) -> Runs | None:
     """A side with no model gets the other's, or the reference gets `model`. None if none needs one, or fits."""
     reference, candidate, requests = runs
     references, candidates = (tuple(side) for side in zip(*requests, strict=True))
@@ -36,22 +57,25 @@ def share_model(runs: Runs, model: Graph | None = None) -> Runs | None:
         )
         return Runs(reference, attached, list(zip(references, attached.requests, strict=True))) if attached else None
     model = candidate.graph if has_model(candidate) else model
-    attached = attach_model(model, replace(reference, requests=references)) if model else None
+    attached = attach_model(model, replace(reference, requests=references), indices) if model else None
     return Runs(attached, candidate, list(zip(attached.requests, candidates, strict=True))) if attached else None
 
 
-def attach_model(model: Graph, network: Network) -> Network | None:
+def attach_model(model: Graph, network: Network, indices: TensorIndices | None = None) -> Network | None:
     """The network, with the part of `model` that it ran as its graph; None if no part fits its dumps."""
-    graph = _part(model, network)
-    graph = graph and _typed_as_dumped(graph, network.requests)
-    if graph is None:
+    if network.graph:
+        model = lowered_as(model, network.graph)
+    fitting = [graph for part in _parts(model, network, indices or {}) if (graph := _fitted(part, network))]
+    if not fitting:
         return None
-    graph = Graph(replace(layer, guid=None, backend=None, fused=False, half=False) for layer in graph)
-    if network.optimized:
-        try:
-            graph = join(graph, network.optimized)
-        except NndumpError:
-            return None
+    graph = fitting[0]
+    if len(fitting) > 1 and (dot := network.optimized):
+        graph = min(fitting, key=lambda graph: len(disagreements(graph, dot)))
+    elif len(fitting) > 1:
+        graph = min(fitting[::-1], key=lambda graph: _distance(graph, network.requests))
+        order = "by ascending tensor index, as NNAPI does" if graph is fitting[0] else "in the model's order"
+        note = f"network {network.id} has no DOT. Its values fit best with inputs and outputs bound {order}."
+        network = replace(network, problems=(*network.problems, Problem(note, blocking=False)))
     by_guid = {layer.guid: layer.id for layer in graph if layer.guid is not None and not layer.fused}
 
     def rekeyed(request: Request) -> Request:
@@ -90,19 +114,79 @@ def _samples(graph: Graph, requests: Sequence[Request]) -> Iterator[tuple[Port, 
                 continue  # Whoever compares this file reports it.
 
 
-def _part(model: Graph, network: Network) -> Graph | None:
+def _fitted(part: Graph, network: Network) -> Graph | None:
+    """With the dumps' types and the DOT's guids; None if it contradicts either."""
+    if not (graph := _typed_as_dumped(part, network.requests)):
+        return None
+    graph = Graph(replace(layer, guid=None, backend=None, fused=False, half=False) for layer in graph)
+    try:
+        return join(graph, network.optimized) if network.optimized else graph
+    except NndumpError:
+        return None
+
+
+def _distance(graph: Graph, requests: Sequence[Request]) -> float:
+    """How far the dumped outputs are from a replay, each for its size."""
+    total = 0.0
+    for request in [request for request in requests if not request.warmup][:_SAMPLED]:
+        dumped = {port: _real(tensor, graph.info(port)) for port, tensor in _samples(graph, [request])}
+        given = {port: values for port, values in dumped.items() if graph[port.layer].type == "Input"}
+        for port, expected in replay(graph, given).values.items():
+            if port in dumped and expected.size == dumped[port].size:
+                total += rms(expected.ravel() - dumped[port].ravel()) / (rms(expected) or 1.0)
+    return total
+
+
+def _real(tensor: Tensor, info: TensorInfo) -> FloatArray:
+    values = tensor.data.astype(np.float64).reshape(info.known_shape or tensor.shape)
+    if info.quantization and not tensor.dtype.is_float:
+        return (values - info.quantization.zero_point) * info.quantization.scale_array(values.ndim)
+    return values
+
+
+class _Part(NamedTuple):
+    """A part of a model, and the model's tensors at its inputs and outputs."""
+
+    graph: Graph
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+
+    def ascending(self, indices: TensorIndices) -> Graph | None:
+        """Bound as TFLite's NNAPI delegate binds it, by ascending tensor index; None if that changes nothing."""
+        moved = []
+        for layers, ports in ((self.graph.inputs, self.inputs), (self.graph.outputs, self.outputs)):
+            if all(port in indices for port in ports):
+                order = sorted(range(len(ports)), key=lambda at: indices[ports[at]])
+                moved += [(layers[old], new) for new, old in enumerate(order) if new != old]
+        layers = tuple(replace(layer, params={**layer.params, "binding": new}) for layer, new in moved)
+        return self.graph.replacing(*layers) if layers else None
+
+
+def _parts(model: Graph, network: Network, indices: TensorIndices) -> list[Graph]:
+    """The part that has the dumps' shapes, in each order of its tensors that has them. The likelier is first."""
     request = max(network.requests, key=lambda request: len(request.inputs) + len(request.outputs), default=None)
     if request is None:
-        return None
-    counts_agree = (len(request.inputs), len(request.outputs)) == (len(model.inputs), len(model.outputs))
+        return []
+    outputs = network.graph.outputs if network.graph else ()
+    by_driver = all(_DRIVER_OUTPUT.fullmatch(layer.name) for layer in outputs)
+    for part in _readings(model, network, request):
+        orders = (part.ascending(indices) if by_driver else None, part.graph)
+        if fitting := [graph for graph in orders if graph and _shapes_agree(graph, request)]:
+            return fitting
+    return []
+
+
+def _readings(model: Graph, network: Network, request: Request) -> Iterator[_Part]:
+    """The part that the DOT shows; or else the whole model, and the part between tensors of the dumps' shapes."""
     if network.graph:
         ports = align(model, network.graph, partition=True).ports
         inputs = [ports.get(Port(layer.id)) for layer in network.graph.inputs]
         outputs = [ports.get(layer.inputs[0]) for layer in network.graph.outputs]
         if part := _between(model, inputs, outputs):
-            return part if _shapes_agree(part, request) else None
-    if counts_agree and _shapes_agree(model, request):
-        return model
+            yield part
+            return
+    if (len(request.inputs), len(request.outputs)) == (len(model.inputs), len(model.outputs)):
+        yield _Part(model, [Port(layer.id) for layer in model.inputs], [layer.inputs[0] for layer in model.outputs])
 
     def only_port(stored: StoredTensor) -> Port | None:
         """The last tensor of this shape, if all of that shape are one value and its activations."""
@@ -114,22 +198,23 @@ def _part(model: Graph, network: Network) -> Graph | None:
         ]
         return alike[-1] if alike and all(model[port.layer].type == "Activation" for port in alike[1:]) else None
 
-    return _between(
-        model, *([only_port(dumps[i]) for i in sorted(dumps)] for dumps in (request.inputs, request.outputs))
-    )
+    ends = ([only_port(dumps[index]) for index in sorted(dumps)] for dumps in (request.inputs, request.outputs))
+    if part := _between(model, *ends):
+        yield part
 
 
 def _shapes_agree(graph: Graph, request: Request) -> bool:
     return all(stored.info.size in (None, graph.info(port).size) for port, stored in _ends(graph, request))
 
 
-def _between(model: Graph, inputs: Sequence[Port | None], outputs: Sequence[Port | None]) -> Graph | None:
+def _between(model: Graph, inputs: Sequence[Port | None], outputs: Sequence[Port | None]) -> _Part | None:
     """None unless each of these tensors was found, and found once."""
     sources, targets = [port for port in inputs if port], [port for port in outputs if port]
     # A DOT states no slots, so it may give one port for two outputs of a Splitter.
     if not targets or len(set(sources)) < len(inputs) or len(set(targets)) < len(outputs):
         return None
-    return model.subgraph(sources, targets)
+    graph = model.subgraph(sources, targets)
+    return _Part(graph, sources, targets) if graph else None
 
 
 def _typed_as_dumped(graph: Graph, requests: Sequence[Request]) -> Graph | None:
