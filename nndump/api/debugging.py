@@ -21,6 +21,7 @@ from nndump.analysis.locate import source_model
 from nndump.api.run_inputs import Source, paths_in
 from nndump.api.running import read_requests
 from nndump.api.sources import open_source
+from nndump.capture.archive import on_disk
 from nndump.core import NndumpError, Progress, Tensor, no_progress
 from nndump.core.wording import numbered
 from nndump.devices import Device, litert, open_device
@@ -55,7 +56,7 @@ def debug(
     path, directory = Path(model), Path(output) if output else None
     if synthetic and not directory:
         raise NndumpError("--synthetic applies to the reproducers; pass -o DIR too.")
-    editor = open_editor(path)
+    editor = open_editor(on_disk(path))
     sources = [inputs] if isinstance(inputs, str) or not isinstance(inputs, Sequence) else list(inputs)
     notes: list[str] = []
     requests = _requests(editor, sources, notes)

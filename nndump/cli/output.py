@@ -48,7 +48,7 @@ def emit(
         # In a pipe nothing is folded, so that grep finds whole lines.
         console = Console(highlight=False, width=None if sys.stdout.isatty() else 1000)
         with console.capture() as captured:
-            console.print(terminal())
+            console.print(terminal(), crop=False)
         say("\n".join(line.rstrip() for line in captured.get().splitlines()))
     for note in notes:
         _complain("warning", note)

@@ -12,6 +12,7 @@ from nndump.core.wording import count
 from nndump.report.basis import basis
 from nndump.report.comparison_tables import STYLES, layer_table, tensor_table
 from nndump.report.comparison_words import details, figure, reassurance, statement, subject
+from nndump.report.next_step import next_step
 from nndump.report.quantization_loss import loss_text
 from nndump.report.terminal import labelled, text
 
@@ -36,7 +37,12 @@ def comparison_text(comparison: Comparison, *, verbose: bool = False) -> Rendera
             "",
             text(f"{count(len(rest), 'more network')}, at worst {rest[0].verdict}; --verbose lists all.", "dim"),
         ]
-    return Constrain(Group(*blocks), _WIDTH)
+    report = Constrain(Group(*blocks), _WIDTH)
+    if not (step := next_step(comparison)):
+        return report
+    command = text(f"  {step.command}", "bold")
+    command.no_wrap, command.overflow = True, "ignore"  # To be pasted as one line.
+    return Group(report, "", Constrain(text(step.purpose), _WIDTH), command)
 
 
 def _headline(verdict: Verdict, words: str) -> Text:

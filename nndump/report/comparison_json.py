@@ -14,6 +14,7 @@ from nndump.analysis.results import (
 )
 from nndump.report.comparison_words import layer_name
 from nndump.report.debugging import diagnosis_fields
+from nndump.report.next_step import next_step
 
 Document = dict[str, object]
 
@@ -34,6 +35,7 @@ def comparison_json(comparison: Comparison) -> Document:
             _loss(each, each.quantization_loss) for each in comparison.networks if each.quantization_loss
         ],
         "warnings": comparison.warnings,
+        "next": step.command if (step := next_step(comparison)) else None,
         **diagnosis_fields(comparison),
     }
 

@@ -6,6 +6,7 @@ from nndump.analysis.results import Cause, Comparison, NetworkResult, TensorResu
 from nndump.core.wording import count
 from nndump.report.comparison_words import blamed, details, figure, layer_name, reassurance, statement, subject
 from nndump.report.debugging import device_rows
+from nndump.report.next_step import next_step
 from nndump.report.terminal import printable
 
 
@@ -40,6 +41,7 @@ def plain_report(comparison: Comparison) -> str:
     lines += [line for network in comparison.networks if network.verdict.exit_code for line in _lines(network)]
     lines += [f"{label}: {words}" for label, words in device_rows(comparison)]
     lines += [f"warning: {warning}" for warning in comparison.warnings]
+    lines += next_step(comparison) or ()
     return "\n".join(map(printable, lines))
 
 

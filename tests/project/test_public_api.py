@@ -159,7 +159,7 @@ FLAGS = {
     "capture": "-o --output -s --serial --seconds --profile --driver-flags --folder --dry-run --force",
 }
 
-COMPARISON = "verdict rule reference candidate networks findings tensors layers quantization_loss warnings"
+COMPARISON = "verdict rule reference candidate networks findings tensors layers quantization_loss warnings next"
 FIELDS = {
     "diff {samples}/int8 {samples}/int8": COMPARISON,
     "check {samples}/int8": COMPARISON,

@@ -12,6 +12,7 @@ from nndump.report.html.parts import Cell, Claim, Listing, Page, Section, Target
 from nndump.report.html.timing_parts import add_times, timing_section
 from nndump.report.html.values import add_details
 from nndump.report.html.views import tensor_figures
+from nndump.report.next_step import next_step
 from nndump.report.plain_text import headline
 from nndump.report.quantization_loss import COLUMNS, LEGEND, loss_cells, loss_scope, loss_summary
 
@@ -52,7 +53,7 @@ def comparison_page(
         headline(comparison),
         "error",
         findings,
-        [f"Decided by {rule.rstrip('.')}." for rule in rules],
+        [*(f"Decided by {rule.rstrip('.')}." for rule in rules), *(next_step(comparison) or ())],
         [each.bench() for each in networks] if any(each.items for each in networks) else [],
         verdicts.index(Verdict.worst(verdicts)) if verdicts else 0,
         sections,

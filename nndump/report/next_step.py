@@ -1,0 +1,81 @@
+"""The command to run next, when `check` or `diff` did not pass and names no layer."""
+
+import re
+import shlex
+from pathlib import Path
+from typing import NamedTuple
+
+from nndump.analysis.results import Cause, Comparison, NetworkResult
+from nndump.core import Network
+from nndump.report.comparison_words import blamed
+
+_MODEL, _DEVICE, _INPUT = "MODEL.tflite", "DEVICE", "INPUT.npy"
+_TO_FILL_IN = {
+    _MODEL: "the model",
+    _DEVICE: "where it ran, such as adb:nnapi, litert:gpu or 'exec:PROGRAM'",
+    _INPUT: "its input",
+}
+_EXPORTED = re.compile(r"\d+_network\.(armnn|tflite)")
+_ARM_BACKENDS = ("GpuAcc", "CpuAcc", "CpuRef")  # In the order in which one falls back to the next.
+
+
+class NextStep(NamedTuple):
+    purpose: str  # A sentence that leads to the command.
+    command: str
+
+
+def next_step(comparison: Comparison) -> NextStep | None:
+    """For the worst network that needs one."""
+    unlocated = [each for each in comparison.networks if each.verdict.exit_code and not any(map(blamed, each.findings))]
+    if comparison.command == "debug" or not comparison.candidate or not comparison.verdict.exit_code:
+        return None
+    if not unlocated:
+        located = any(map(blamed, comparison.findings))
+        return None if located else _step("To see what is missing", ["ls", comparison.candidate])
+    worst = max(unlocated, key=lambda result: result.verdict.severity)
+    causes = {finding.cause for finding in worst.findings}
+    own_model = _model(worst.candidate, comparison.candidate)
+    if Cause.INPUT in causes and own_model:
+        exported = _EXPORTED.fullmatch(own_model.name)
+        model: list[str | Path] = [] if exported else ["--model", own_model]
+        return _step("To judge the candidate on its own inputs", ["check", comparison.candidate, *model])
+    if causes and causes <= {Cause.STALE, Cause.OUTPUT_ORDER}:
+        return _step("To see whether the device does this outside the application", _debug(worst, comparison))
+    aim = "find the layer" if worst.findings else "judge each layer"
+    return _step(f"To {aim} by running the model on the device", _debug(worst, comparison))
+
+
+def _step(purpose: str, arguments: list[str | Path]) -> NextStep:
+    blanks = "; ".join(f"{blank} is {words}" for blank, words in _TO_FILL_IN.items() if blank in arguments)
+    # A path that starts with a dash would be read as an option.
+    words = [f"./{each}" if isinstance(each, Path) and str(each).startswith("-") else str(each) for each in arguments]
+    return NextStep(f"{purpose} ({blanks}):" if blanks else f"{purpose}:", shlex.join(["nndump", *words]))
+
+
+def _debug(result: NetworkResult, comparison: Comparison) -> list[str | Path]:
+    source = comparison.reference if comparison.command == "check" else _model(result.reference, comparison.reference)
+    model = _model(result.candidate, comparison.candidate) or source
+    requests = result.candidate.requests if result.candidate else ()
+    inputs = comparison.candidate if any(request.inputs for request in requests) else None
+    device = _device(result.candidate, model)
+    return ["debug", model or _MODEL, "--device", *device, "--input", inputs or _INPUT, "-o", "debug"]
+
+
+def _model(network: Network | None, capture: Path | None) -> Path | None:
+    """As the user can name it: an archive's files were read from a temporary folder."""
+    if not (network and network.model_path and network.graph and capture) or network.graph.structure_only:
+        return None
+    path = network.model_path
+    return capture / path.name if _EXPORTED.fullmatch(path.name) and not path.is_relative_to(capture) else path
+
+
+def _device(network: Network | None, model: Path | None) -> list[str]:
+    """Only the files of Arm NN's driver tell where a network ran."""
+    used = {layer.backend for layer in (network and network.as_run) or ()}
+    backends = [name for name in _ARM_BACKENDS if name in used]
+    if not backends:
+        return [_DEVICE]
+    if not model or model.suffix.lower() != ".armnn":
+        return ["adb:nnapi"]
+    fallback = ["--device-option", f"fallback={','.join(backends[1:])}"] if backends[1:] else []
+    return ["adb:armnn", "--device-option", f"backend={backends[0]}", *fallback]
