@@ -7,6 +7,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from nndump.core import Tensor
 from nndump.replay.executor import input_ports, replay
+from tests.replay import recurrent_models
 from tests.tflite_builder import _WEIGHTED, Builder
 from tests.tflite_writer import Operator, Stored, serialize
 
@@ -127,7 +128,25 @@ CONVERSIONS = {
     "QUANTIZE/to uint8": (None, "uint8"),
     "DEQUANTIZE": (None, "float32"),
 }
-NAMES = (*BUILT, *CONVERSIONS)
+
+
+def _lstm(*features, **options):
+    return "int8", lambda path, seed: recurrent_models.lstm(path, "int8", features, seed=seed, steps=60, **options)
+
+
+# Each has one precision. With both a peephole and a projection, LiteRT 2.4.1 peeps at the wrong cells.
+RECURRENT = {
+    "LSTM/plain": _lstm(),
+    "LSTM/peephole": _lstm("cifg", "peephole"),
+    "LSTM/normalized": _lstm("layer_norm", "projection"),
+    "LSTM/clipped": _lstm("projection", CellClip=0.8, ProjClip=0.5, TimeMajor=True),
+    "LSTM/one step": _lstm(sequence=False),
+    "LSTM/basic": ("uint8", lambda path, seed: recurrent_models.basic_lstm(path, "uint8")),
+    "SVDF": ("int8", lambda path, seed: recurrent_models.svdf(path, "int8")),
+}
+CASES = [(name, precision) for name in (*BUILT, *CONVERSIONS) for precision in PRECISIONS]
+CASES += [(name, precision) for name, (precision, _) in RECURRENT.items()]
+NAMES = (*BUILT, *CONVERSIONS, *RECURRENT)
 
 
 def _converted(random, dtype):
@@ -140,6 +159,8 @@ def _converted(random, dtype):
 
 
 def write_model(path, name, precision, seed=0):
+    if name in RECURRENT:
+        return RECURRENT[name][1](path, seed)
     if name in BUILT:
         net = Builder(seed)
         with patch.dict(_WEIGHTED, {"FULLY_CONNECTED": (0, 1, 2, 0)} if "per channel" in name else {}):

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from nndump.core import DataType, FloatArray, Graph, Layer
+from nndump.core import DataType, FloatArray, Graph, Layer, Port
 from nndump.core.ops import moves_only
 from nndump.replay.arithmetic import AnyBackend, Jitter
 from nndump.replay.exact.compute_library import CPU_ACC, GPU_ACC
@@ -28,7 +28,8 @@ RULES: dict[str, Rules] = {
 _ONLY_ARM = ("CpuAcc", "GpuAcc")
 
 # With an output that is not quantized, every backend gives the nearest value: IEEE 754 demands it, or none is nearer.
-_NEAREST = {"Dequantize", "ArgMinMax", "Addition", "Subtraction", "Multiplication", "Floor"}
+_NEAREST = {"Dequantize", "ArgMinMax", "Addition", "Subtraction", "Multiplication", "Division", "Floor"}
+_TO_FLOATS = ("Dequantize", "DetectionPostProcess")
 
 # As in kernels, numpy finds the parameters that fit no input: those of a corrupt file, or of a faulty stand-in.
 _MISFIT = (UnsupportedLayer, LookupError, ValueError, ArithmeticError)
@@ -42,7 +43,7 @@ class Exact:
     def __init__(self, graph: Graph, backend: str, arm: bool = True) -> None:
         self.graph, self.backend, self.arm = graph, backend, arm
         self._named = any(layer.backend == backend for layer in graph)
-        self._planned: dict[int, tuple[Layer, tuple[Grid, Rule] | None]] = {}
+        self._planned: dict[Port, tuple[Layer, tuple[Grid, Rule] | None]] = {}
 
     @property
     def name(self) -> str:
@@ -61,7 +62,12 @@ class Exact:
         return tuple(layer for layer in self.graph if not self.is_exact(layer))
 
     def is_exact(self, layer: Layer) -> bool:
-        if not layer.inputs or not layer.outputs or self._only_copies(layer) or self._rule(layer):
+        if (
+            not layer.inputs
+            or not layer.outputs
+            or self._only_copies(layer)
+            or self._rule(layer, len(layer.outputs) - 1)
+        ):
             return True
         if layer.type == "Cast":
             return True
@@ -76,7 +82,7 @@ class Exact:
         return moves_only(layer) and len(grids) == 1
 
     def _finish(self, layer: Layer, slot: int, inputs: list[FloatArray], exact: FloatArray) -> FloatArray:
-        if not (found := self._rule(layer)):
+        if not (found := self._rule(layer, slot)):
             return as_declared(layer, slot, inputs, exact)
         output, rule = found
         try:
@@ -88,29 +94,29 @@ class Exact:
         stored += 0.0  # Integers have no negative zero.
         return stored
 
-    def _rule(self, layer: Layer) -> tuple[Grid, Rule] | None:
+    def _rule(self, layer: Layer, slot: int) -> tuple[Grid, Rule] | None:
         """One plan is kept for each id: the search tries thousands of stand-ins, each with weights of its own."""
-        planned, found = self._planned.get(layer.id, (None, None))
+        planned, found = self._planned.get(Port(layer.id, slot), (None, None))
         if planned is not layer:
-            found = self._plan(layer)
-            self._planned[layer.id] = layer, found
+            found = self._plan(layer, slot)
+            self._planned[Port(layer.id, slot)] = layer, found
         return found
 
-    def _plan(self, layer: Layer) -> tuple[Grid, Rule] | None:
-        if len(layer.outputs) != 1 or not layer.inputs:
+    def _plan(self, layer: Layer, slot: int) -> tuple[Grid, Rule] | None:
+        if not layer.inputs:
             return None
         if self._only_copies(layer) and layer.type not in ("Maximum", "Minimum"):
             return None
         infos = [self.graph.info(port) for port in layer.inputs]
-        inputs, output = tuple(filter(None, map(Grid.of, infos))), Grid.of(layer.outputs[0])
-        if layer.type == "Dequantize" and storage_type(layer, 0) is DataType.FLOAT32:
+        inputs, output = tuple(filter(None, map(Grid.of, infos))), Grid.of(layer.outputs[slot])
+        if layer.type in _TO_FLOATS and storage_type(layer, slot) is DataType.FLOAT32:
             output = FLOATS
         from_floats = layer.type == "Quantize" and infos[0].dtype is DataType.FLOAT32
         if not output or not (from_floats or len(inputs) == len(infos)):
             return None
         # A layer that one backend lacks is handed to the next, and a DOT says so.
         backend = layer.backend if self._named and layer.backend in RULES else self.backend
-        site = Site(self.graph, layer, inputs, output, self.arm)
+        site = Site(self.graph, layer, inputs, slot, output, self.arm)
         planner = RULES[backend].get(site.kind)
         if planner is None or (site.kind in SUMS and site.weight_scales is None):
             return None

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from nndump.core import Array, DataType, FloatArray
-from nndump.replay.exact import bilinear, fixed_point, softmax, tables
+from nndump.replay.exact import bilinear, fixed_point, recurrent, softmax, tables
 from nndump.replay.exact.fixed_point import (
     Multiplier,
     Rounding,
@@ -21,6 +21,7 @@ from nndump.replay.exact.fixed_point import (
     twice_up,
 )
 from nndump.replay.exact.rules import F32, SUMS, Grid, Planner, Rule, Site, in_vectors, multiply_add
+from nndump.replay.layers.detection import candidates
 
 
 def _factor(site: Site) -> FloatArray:
@@ -289,6 +290,24 @@ def _bilinear(site: Site, optimized: bool = False) -> Rule | None:
     return bilinear.litert_float(site, optimized) if site.input.unsigned else bilinear.litert_integer(site)
 
 
+def _detections(site: Site) -> Rule:
+    """Centres and half sizes are rounded to float32 before they make corners. Which boxes win is left to the kernel."""
+    params = site.layer.params
+
+    def boxes(inputs: list[FloatArray], exact: FloatArray) -> Array:
+        anchors = (inputs[2] if len(inputs) > 2 else site.layer.weights["anchors"].real).reshape(-1, 4)
+        corners, _ = candidates(site.layer, inputs[0], inputs[1], anchors)
+        anchor_of = {box.tobytes(): index for index, box in enumerate(corners)}
+        chosen = np.array([anchor_of.get(box.tobytes(), -1) for box in exact[0]], np.intp)
+        moves, anchors = (each[chosen, :4].astype(F32).astype(np.float64) for each in (inputs[0][0], anchors))
+        moves /= [params[f"scale_{axis}"] for axis in "yxhw"]
+        centres = (moves[:, :2] * anchors[:, 2:] + anchors[:, :2]).astype(F32)
+        halves = (np.exp(moves[:, 2:]) * anchors[:, 2:] / 2).astype(F32)
+        return np.where(chosen[:, None] < 0, site.nearest(exact), np.hstack([centres - halves, centres + halves]))
+
+    return boxes if site.slot == 0 else lambda inputs, exact: site.nearest(exact)
+
+
 REFERENCE: dict[str, Planner] = {
     **dict.fromkeys(SUMS, _reference_sum),
     **dict.fromkeys(("Addition", "Subtraction", "SqDiff"), _combined),
@@ -308,6 +327,10 @@ REFERENCE: dict[str, Planner] = {
     **dict.fromkeys(("Sigmoid", "TanH", "Elu", "Gelu", "GeluTanh", "Exp", "Log"), _table),
     "Concat": _concat,
     "Quantize": _quantize,
+    **dict.fromkeys(("Lstm", "UnidirectionalSequenceLstm"), recurrent.lstm),
+    "QuantizedLstm": recurrent.basic_lstm,
+    "Svdf": recurrent.svdf,
+    "DetectionPostProcess": _detections,
 }
 
 BUILTIN: dict[str, Planner] = REFERENCE | {

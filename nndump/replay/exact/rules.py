@@ -67,7 +67,7 @@ class Grid(NamedTuple):
 
 
 FLOATS = Grid(F32(1), 0, DataType.FLOAT32)
-"""The output of a Dequantize, whose rule gives real values."""
+"""An output in float32, as a Dequantize has, whose rule gives real values."""
 
 
 def whole(real: FloatArray, unit: FloatArray | float) -> Array:
@@ -99,11 +99,12 @@ def in_vectors(count: int, lanes: int) -> Array:
 
 @dataclass(frozen=True)
 class Site:
-    """A layer with one quantized output. It may be a faulty stand-in for the graph's layer of the same id."""
+    """One output of a layer that has quantized operands. The layer may be a faulty stand-in for the graph's layer of the same id."""
 
     graph: Graph
     layer: Layer
     inputs: tuple[Grid, ...]  # Empty if the layer quantizes floats.
+    slot: int
     output: Grid
     arm: bool  # Built for 64-bit Arm, and not for x86.
 
@@ -137,14 +138,14 @@ class Site:
 
     def nearest(self, exact: FloatArray) -> Array:
         """The output's steps after one rounding."""
-        real = round_output(self.layer, 0, exact)
+        real = round_output(self.layer, self.slot, exact)
         return real if self.output is FLOATS else self.output.steps(real)
 
     def of_steps(self, compute: Callable[..., Array]) -> Rule:
         """The rule that calls `compute` with each input's steps from its zero point."""
 
         def rule(inputs: list[FloatArray], exact: FloatArray) -> Array:
-            (sound,) = correct(self.layer, inputs)
+            sound = correct(self.layer, inputs)[self.slot]
             # A faulty kernel shows only in `exact`. Where it changed a value, the inputs no longer say what is stored.
             if sound.shape != exact.shape:
                 return self.nearest(exact)

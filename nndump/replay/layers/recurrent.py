@@ -28,7 +28,7 @@ _ACTIVATIONS: dict[int, Callable[[FloatArray], FloatArray]] = {
     _TANH: np.tanh,
     6: lambda x: _sigmoid(x),
 }
-_BIASES = {"Input": "inputGateBias", "Forget": "forgetGateBias", "Cell": "cellBias", "Output": "outputGateBias"}
+GATE_BIASES = {"Input": "inputGateBias", "Forget": "forgetGateBias", "Cell": "cellBias", "Output": "outputGateBias"}
 _VARIANCE_FLOOR = 1e-8
 _GATE_LIMIT = 8.0  # An integer gate's argument has three integer bits.
 
@@ -91,7 +91,7 @@ class _Cell:
         self.integer = layer.outputs[-1].quantization is not None
         self.squash = np.tanh if self.integer else _activation(layer)
         coupled = layer.params.get("cifg_enabled", False)  # The input gate is then one minus the forget gate.
-        gates = [gate for gate in _BIASES if gate != "Input" or not coupled]
+        gates = [gate for gate in GATE_BIASES if gate != "Input" or not coupled]
         self.from_input = {gate: _product(layer, sequence, f"inputTo{gate}Weights") for gate in gates}
 
     def gate(self, gate: str, step: int, state: FloatArray, cell: FloatArray) -> FloatArray:
@@ -105,7 +105,7 @@ class _Cell:
             total -= total.mean(axis=1, keepdims=True)
             total /= np.sqrt(np.square(total).mean(axis=1, keepdims=True) + _VARIANCE_FLOOR)
             total *= weight(layer, f"{gate.lower()}LayerNormWeights")
-        total += weight(layer, _BIASES[gate])
+        total += weight(layer, GATE_BIASES[gate])
         if self.integer:
             total = _clipped(total, _GATE_LIMIT)
         return self.squash(total) if gate == "Cell" else _sigmoid(total)
