@@ -265,6 +265,24 @@ class QuantizationLoss:
         return min(followed, key=lambda row: row.output_sqnr_db or 0.0, default=None)
 
 
+class Known(StrEnum):
+    """How the backend is known."""
+
+    STATED = "stated"  # By the user, or by the device.
+    DOT = "dot"
+    FIT = "fit"
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What computed the candidate."""
+
+    name: str  # As `--backend` or the DOT has it.
+    known: Known
+    arithmetic: str | None = None  # The build whose exact arithmetic replay used, such as "xnnpack on x86".
+    bit_exact: bool = False  # Every value that was observed is that arithmetic's.
+
+
 def remark(message: str) -> Problem:
     """A warning that does not stand in the way of a pass."""
     return Problem(message, blocking=False)
@@ -286,6 +304,7 @@ class Evidence:
 
     by_replay: Mapping[TensorKey, Measured] = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()  # From the networks: by replay, or by comparing them.
+    backend: Backend | None = None
     gross_db: float = math.inf  # Outputs that replay did not reach are surely wrong below this SQNR.
     loss: QuantizationLoss | None = None
 

@@ -24,14 +24,14 @@ from nndump.core.wording import count
 SourceOf = Callable[[Network], Source | None]
 
 
-def check(capture: Capture, source_of: SourceOf, budget: Budget) -> Comparison:
+def check(capture: Capture, source_of: SourceOf, budget: Budget, backend: str | None = None) -> Comparison:
     gaps = list(capture.problems)
     reported = {problem.path for problem in capture.problems}
     if loose := [stored for stored in capture.loose if stored.path not in reported]:
         gaps.append(remark(f"{capture.path}: {count(len(loose), 'tensor')} of no network's request went unchecked."))
     results = []
     for network in capture.networks:
-        result = check_network(network, source_of(network), budget)
+        result = check_network(replace(network, backend=backend), source_of(network), budget)
         # A model that was prepared and never run has nothing to be wrong, unless its conversion is.
         if network.requests or result.findings:
             results.append(result)
@@ -61,12 +61,22 @@ def examine(network: Network, source: Source | None, budget: Budget) -> Evidence
         )
     gaps = filter(None, (*network.problems, *found.gaps, *found.unsupported, found.nan_warning, _one_input(network)))
     return Evidence(
-        candidate=network, gaps=tuple(gaps), layers=found.layers, by_replay=found.outputs, findings=found.findings
+        candidate=network,
+        gaps=tuple(gaps),
+        layers=found.layers,
+        by_replay=found.outputs,
+        findings=found.findings,
+        backend=found.backend,
     )
 
 
 def diff(
-    reference: Capture, candidate: Capture, tolerance: Tolerance, source_of: SourceOf, budget: Budget
+    reference: Capture,
+    candidate: Capture,
+    tolerance: Tolerance,
+    source_of: SourceOf,
+    budget: Budget,
+    backend: str | None = None,
 ) -> Comparison:
     if _is_one_tensor(reference) and _is_one_tensor(candidate):
         measured = [measure_tensors(reference.loose[0], candidate.loose[0], tolerance, budget.progress)]
@@ -74,7 +84,10 @@ def diff(
     else:
         pairing = pair_captures(reference, candidate)
         tolerance, gaps = replace(tolerance, relaxed=pairing.in_half), pairing.gaps
-        measured = [measure_networks(*pair, tolerance, budget.progress) for pair in pairing.networks]
+        measured = [
+            measure_networks(one, replace(other, backend=backend), tolerance, budget.progress)
+            for one, other in pairing.networks
+        ]
         if pairing.loose:
             loose = measure_loose(*pairing.loose, tolerance, budget.progress)
             beside = len(measured) == 1 and loose.layers and not measured[0].graph

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nndump.analysis.evidence import (
+    Backend,
     Cause,
     Evidence,
     Finding,
+    Known,
     LayerLoss,
     LayerRef,
     Located,
@@ -24,9 +26,11 @@ from nndump.analysis.verdict import Decision, Ruling, Verdict, layer_verdict, ov
 from nndump.core import FloatArray, Graph, Network, Problem, Request, StoredTensor
 
 __all__ = [
+    "Backend",
     "Cause",
     "Comparison",
     "Finding",
+    "Known",
     "LayerLoss",
     "LayerRef",
     "LayerResult",
@@ -99,6 +103,7 @@ class NetworkResult:
     heirs: Mapping[int, tuple[Finding, ...]] = field(default_factory=dict, repr=False, compare=False)
     """By the id of a layer in `graph`, measured or not: the findings whose error reaches it."""
     quantization_loss: QuantizationLoss | None = None  # If one side's model is the other's, quantized.
+    backend: Backend | None = None  # The candidate's, if it is known or an exact arithmetic fits.
 
     @property
     def graph(self) -> Graph | None:
@@ -156,7 +161,12 @@ def network_result(evidence: Evidence, decision: Decision) -> NetworkResult:
         blocking=tuple(dict.fromkeys(gap.message for gap in gaps if gap.blocking)),
         heirs=heirs,
         quantization_loss=evidence.loss,
+        backend=evidence.backend or _stated(evidence.candidate),
     )
+
+
+def _stated(network: Network | None) -> Backend | None:
+    return Backend(network.backend, Known.STATED) if network and network.backend else None
 
 
 def _tensor_result(network: int | None, key: TensorKey, ruling: Ruling) -> TensorResult:

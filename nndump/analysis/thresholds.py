@@ -24,6 +24,13 @@ asked whether only that one fits. Chosen: rounding alone seldom doubles an error
 RUNTIME_FLOAT_PLACES = 16.0
 """The floor of the band around another runtime's run of a whole float model, in last places. Chosen."""
 
+# Which exact arithmetic fits, where no backend is named and none matches throughout.
+
+MATCHING_TENSORS, MATCHES_GAINED = 0.5, 8
+"""A build is taken if it matches more than this share of the observed tensors whole, or if it matches this many values
+that plain rounding misses for each that only plain rounding matches. Chosen: another arithmetic gains about as many as
+it loses. A wrong choice accuses nobody, since the band still applies."""
+
 # The search. Evidence is a log-likelihood ratio, in nats.
 
 SURE, SURE_INSIDE_BAND = 1.0, 6.0

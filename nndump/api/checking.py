@@ -11,6 +11,7 @@ from nndump.api.sources import Sources
 from nndump.capture.archive import on_disk
 from nndump.capture.scan import is_capture, scan
 from nndump.core import NndumpError, Progress, no_progress
+from nndump.replay.exact import backend_named
 
 
 def check(
@@ -18,19 +19,23 @@ def check(
     *,
     model: str | PathLike[str] | None = None,
     layers: str | PathLike[str] | None = None,
+    backend: str | None = None,
     budget: int | None = None,
     progress: Progress = no_progress,
 ) -> Comparison:
     """Replay each request of a dump directory, and say whether its outputs follow, where they stop, and why.
 
     `model` is the .tflite that the application ran, `layers` holds layer values that are kept elsewhere, and `budget`
-    is the most mistakes to try in a search.
+    is the most mistakes to try in a search. `backend` says what computed the outputs, such as "xnnpack" or "CpuAcc";
+    by default it is the DOT's, or else the one that fits.
     """
     path, model_path = Path(directory), on_disk(Path(model)) if model else None
+    backend = backend_named(backend)
     if path.is_file() and not is_capture(path):
         raise NndumpError(f"{path}: is a file; check takes a dump directory, a folder of tensors or an archive.")
     capture = scan(path, Path(layers) if layers else None, model_path)
     sources = Sources(model_path)
     if sources.named and sources.named.graph.structure_only:
         raise NndumpError(f"{model_path}: has no weights; --model takes a .tflite or an .armnn file.")
-    return replace(pipeline.check(sources.lend(capture), sources.of, Budget(budget, progress)), reference=model_path)
+    comparison = pipeline.check(sources.lend(capture), sources.of, Budget(budget, progress), backend)
+    return replace(comparison, reference=model_path)

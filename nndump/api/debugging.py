@@ -28,6 +28,7 @@ from nndump.devices import Device, litert, open_device
 from nndump.formats.editing import Editor, open_editor
 from nndump.formats.files import atomic_write, staged_directory
 from nndump.formats.npy_array import write_npy
+from nndump.replay.exact import backend_named
 from nndump.report.debugging import reproducer_readme
 
 _WRITTEN = re.compile(r"operator_\d+|workaround\.(tflite|armnn)")
@@ -69,7 +70,7 @@ def debug(
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nndump-")))
         kernels = stack.enter_context(closing(litert.LiteRt())) if litert.available() else None
         as_source = partial(_as_source, scratch / f"reference{editor.suffix}", kernels)
-        judge = Judge(backend or opened.backend, budget, as_source)
+        judge = Judge(backend_named(backend) or opened.backend, budget, as_source)
         session = Session(Lab(opened, judge, scratch, progress), editor, requests, notes=notes)
         session.lab.begin(Purpose.LOCATE, "Locating", run_allowance(editor))
         session.locate(repeat)

@@ -19,6 +19,7 @@ from nndump.api.sources import Sources
 from nndump.capture.archive import on_disk
 from nndump.capture.scan import is_capture, scan
 from nndump.core import Capture, NndumpError, Progress, Request, StoredTensor, Tensor, TensorInfo, no_progress
+from nndump.replay.exact import backend_named
 
 Side = str | PathLike[str] | Tensor | npt.ArrayLike
 
@@ -35,6 +36,7 @@ def diff(
     layers: str | PathLike[str] | None = None,
     reference_layers: str | PathLike[str] | None = None,
     info: TensorInfo | None = None,
+    backend: str | None = None,
     budget: int | None = None,
     progress: Progress = no_progress,
 ) -> Comparison:
@@ -44,12 +46,13 @@ def diff(
     Replay decides where there are networks, unless `tolerance` names a preset or `atol` or `rtol` is given, in real
     units. `model` types raw files and is replayed where neither side has one, and `info` types whatever else fits it.
     `layers` and `reference_layers` hold layer values that are kept elsewhere, and `budget` is the most mistakes to try
-    in a search.
+    in a search. `backend` says what computed the candidate, as for `check`.
 
     With `inputs`, as `run` takes them, the sides are two models, and both are run here. If one side's model is the
     other's quantized, the network's result has a `quantization_loss`.
     """
     limits = Tolerance(tolerance or "cts", atol, rtol, given=(tolerance, atol, rtol) != (None, None, None))
+    backend = backend_named(backend)
     if sources := run_inputs.as_sources(inputs):
         if model or layers or reference_layers or info:
             raise NndumpError("two models bring their own types and layer values; give only --input with them.")
@@ -58,7 +61,7 @@ def diff(
         captures = _open(reference, reference_layers, model, info), _open(candidate, layers, model, info)
     models = Sources(on_disk(Path(model)) if model else None)
     captures = models.lend(captures[0], captures[1].networks), models.lend(captures[1], captures[0].networks)
-    comparison = pipeline.diff(*captures, limits, models.of, Budget(budget, progress))
+    comparison = pipeline.diff(*captures, limits, models.of, Budget(budget, progress), backend)
     paths = [Path(side) if isinstance(side, str | PathLike) else None for side in (reference, candidate)]
     return replace(comparison, reference=paths[0], candidate=paths[1])
 

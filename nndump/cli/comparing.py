@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from nndump.analysis.results import Comparison
     from nndump.core import Progress
 
+BACKENDS = ("reference", "builtin", "xnnpack", "gpu", "CpuRef", "CpuAcc", "GpuAcc")
 _MOST_WARNINGS = 10
 
 
@@ -50,13 +51,19 @@ class Reporting:
 
 
 def comparing_options(command: Command) -> Command:
-    """Add the shared options. The command receives `budget` and `reporting`, and ends with `reporting.run(...)`."""
+    """Add the shared options. The command receives `backend`, `budget` and `reporting`, whose `run` ends it."""
 
     @wraps(command)
     def with_reporting(*args: Any, as_json: bool, verbose: bool, exports: Exports, **given: Any) -> Any:
         return command(*args, reporting=Reporting(as_json, verbose, exports), **given)
 
     options = (
+        click.option(
+            "--backend",
+            type=click.Choice(BACKENDS, case_sensitive=False),
+            metavar="NAME",
+            help=f"How the candidate computes: {', '.join(BACKENDS)}. By default the DOT's, or the one that fits.",
+        ),
         click.option("--budget", type=click.IntRange(min=0), metavar="N", help="Most mistakes to try in the search."),
         click.option("-v", "--verbose", is_flag=True, help="List every tensor, layer and warning."),
         json_option,

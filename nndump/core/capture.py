@@ -58,6 +58,7 @@ class Network:
     dot_path: Path | None = None
     profile_path: Path | None = None
     problems: tuple[Problem, ...] = ()
+    backend: str | None = None  # What computed it, if the user or the device said so. The DOT's word is on each layer.
 
     @property
     def as_run(self) -> Graph | None:

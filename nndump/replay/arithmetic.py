@@ -50,6 +50,9 @@ class Arithmetic(Protocol):
     def expected(self) -> Finish:
         """What the backend should store."""
 
+    def is_exact(self, layer: Layer) -> bool:
+        """Whether, for this layer, that is known bit for bit."""
+
     def sample(self, seed: int, strength: float = 1.0, half: Collection[int] = ()) -> "Jitter | None":
         """One of the ways in which it may land beside that; None if it cannot. The arguments are `Jitter`'s."""
 
@@ -63,6 +66,9 @@ class AnyBackend:
 
     def expected(self) -> Finish:
         return as_declared
+
+    def is_exact(self, layer: Layer) -> bool:
+        return False
 
     def sample(self, seed: int, strength: float = 1.0, half: Collection[int] = ()) -> "Jitter":
         return Jitter(seed, strength, {*self.half, *half})
@@ -78,6 +84,9 @@ class BeforeQuantization:
 
     def expected(self) -> Finish:
         return as_declared
+
+    def is_exact(self, layer: Layer) -> bool:
+        return False
 
     def sample(self, seed: int, strength: float = 1.0, half: Collection[int] = ()) -> "Jitter":
         return _Unquantized(self.graph, seed, strength)

@@ -1,6 +1,6 @@
 """What a verdict rests on: what was measured, what was only inferred, and what to run next."""
 
-from nndump.analysis.results import Comparison, Finding, Located, NetworkResult, Role
+from nndump.analysis.results import Backend, Comparison, Finding, Known, Located, NetworkResult, Role
 from nndump.core.wording import count, some
 from nndump.report.comparison_words import blamed, short_name
 from nndump.report.debugging import device_rows
@@ -12,7 +12,8 @@ def basis(result: NetworkResult, comparison: Comparison) -> Rows:
     """Each row is a label and its sentences. Two bare tensors need none."""
     if not result.candidate:
         return []
-    rows = [("Measured", _measured(result)), ("Inferred", _inferred(result)), *device_rows(comparison)]
+    rows = [("Measured", _measured(result)), ("Inferred", _inferred(result))]
+    rows += [("Backend", _backend(result.backend) if result.backend else ""), *device_rows(comparison)]
     return [(label, words) for label, words in rows if words]
 
 
@@ -49,6 +50,16 @@ def _inferred(result: NetworkResult) -> str:
     if any(finding.candidates and not finding.layer for finding in result.findings):
         sentences.append("The layers that are listed. Each is only a guess that fits.")
     return " ".join(sentences)
+
+
+def _backend(backend: Backend) -> str:
+    known = {Known.STATED: "as stated", Known.DOT: "from the DOT", Known.FIT: "by fit"}[backend.known]
+    named = f"{backend.name}, {known}."
+    if backend.bit_exact:
+        return f"{named} The values are bit for bit those of {backend.arithmetic}."
+    if backend.arithmetic:
+        return f"{named} Replay computed as {backend.arithmetic} does; a mismatch alone is no fault."
+    return named
 
 
 def _found_by(result: NetworkResult, way: Located) -> list[Finding]:

@@ -25,6 +25,7 @@ def comparison_json(comparison: Comparison) -> Document:
     return {
         "verdict": comparison.verdict,
         "rule": "; ".join(dict.fromkeys(network.rule for network in comparison.networks if network.rule)),
+        "backend": ", ".join(dict.fromkeys(one.backend.name for one in comparison.networks if one.backend)) or None,
         "reference": comparison.reference,
         "candidate": comparison.candidate,
         "networks": [_network(network) for network in comparison.networks if network.candidate],
@@ -46,6 +47,10 @@ def _network(result: NetworkResult) -> Document:
         "candidate": result.candidate and result.candidate.id,
         "verdict": result.verdict,
         "rule": result.rule,
+        "backend": result.backend and result.backend.name,
+        "backend_from": result.backend and result.backend.known,
+        "arithmetic": result.backend and result.backend.arithmetic,
+        "bit_exact": bool(result.backend and result.backend.bit_exact),
         "requests": [{"reference": one.number, "candidate": other.number} for one, other in result.requests],
     }
 

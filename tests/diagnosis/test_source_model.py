@@ -39,7 +39,7 @@ def test_the_model_serves_a_directory_with_no_armnn(tmp_path, model, lost):
     net, output, path = model
     assert (
         nndump.check(without(record(tmp_path / "good", net, path, precision="int8"), *lost), model=path).verdict
-        == "noise"
+        == "same"
     )
     op = operator(net, "SUB")
     with damaged(op, inputs=op.inputs[::-1]):

@@ -35,13 +35,13 @@ NAMES = {
 }
 
 SIGNATURES = {
-    "check": "directory, *, model=None, layers=None, budget=None, progress=...",
+    "check": "directory, *, model=None, layers=None, backend=None, budget=None, progress=...",
     "convert": """source, destination, *, to=None, dequantize=False, model=None, layers=None, info=None, force=False,
         progress=...""",
     "debug": """model, device, inputs=(), output=None, *, device_options=None, backend=None, synthetic=False, repeat=0,
         budget=None, force=False, progress=...""",
     "diff": """reference, candidate, *, inputs=(), tolerance=None, atol=None, rtol=None, model=None, layers=None,
-        reference_layers=None, info=None, budget=None, progress=...""",
+        reference_layers=None, info=None, backend=None, budget=None, progress=...""",
     "devices.open_device": "device, options=None",
     "devices.parse_options": "pairs",
     "export": "result, path, *, to=None, table=None, values=True, force=False",
@@ -142,12 +142,12 @@ ATTRIBUTES = {
 
 TYPING = "--dtype --scale --zero-point --shape"
 EXPORTS = "--html --no-values --csv --table --model-explorer --export --force"
-COMPARING = f"--model --layers --budget -v --verbose --junit {EXPORTS}"
+COMPARING = f"--model --layers --backend --budget -v --verbose --junit {EXPORTS}"
 FLAGS = {
     "diff": f"-i --input --tolerance --atol --rtol --reference-layers {TYPING} {COMPARING}",
     "check": COMPARING,
-    "debug": f"""--device --device-option -i --input -o --output --synthetic --repeat --budget -v --verbose --junit
-        {EXPORTS}""",
+    "debug": f"""--device --device-option -i --input -o --output --synthetic --repeat --backend --budget -v --verbose
+        --junit {EXPORTS}""",
     "ls": "--layers --model",
     "show": f"--layer --iteration --slot -o --output --nchw --model {TYPING} --force",
     "convert": f"--to --dequantize --model --layers {TYPING} --force",
@@ -159,7 +159,7 @@ FLAGS = {
     "capture": "-o --output -s --serial --seconds --profile --driver-flags --folder --dry-run --force",
 }
 
-COMPARISON = "verdict rule reference candidate networks findings tensors layers quantization_loss warnings next"
+COMPARISON = "verdict rule backend reference candidate networks findings tensors layers quantization_loss warnings next"
 FIELDS = {
     "diff {samples}/int8 {samples}/int8": COMPARISON,
     "check {samples}/int8": COMPARISON,
@@ -184,7 +184,7 @@ FIELDS = {
 }
 
 COMPARISON_ROWS = {
-    "networks": "reference candidate verdict rule requests",
+    "networks": "reference candidate verdict rule backend backend_from arithmetic bit_exact requests",
     "findings": """
         cause evidence layer network requests error_before error_after unit inherited candidates
         error_in faults_in_error error_after_all located_by operators reproducer

@@ -61,7 +61,7 @@ class Judge:
         self, graph: Graph, observed: Sequence[Observed], *, search: bool, model: bytes | None = None
     ) -> Evidence:
         """Without `search` for a cause, the answer is quick, and a fault that stays within rounding is missed."""
-        network = Network(0, tuple(each.as_request() for each in observed), graph)
+        network = Network(0, tuple(each.as_request() for each in observed), graph, backend=self.backend)
         budget = Budget(self.budget if search else 0)
         evidence = pipeline.examine(network, None, budget)
         unreplayed = any(each.candidate and not each.metrics for each in evidence.by_replay.values())

@@ -107,6 +107,7 @@ def replay_both_sides(evidence: Evidence, budget: Budget) -> Evidence:
         layers=added.layers,
         by_replay=added.by_replay,
         findings=added.findings,
+        backend=added.backend,
         gross_db=added.gross_db,
     )
 
@@ -153,6 +154,7 @@ def _by_replay(evidence: Evidence, runs: Runs, graphs: _Aligned, impact: Impact,
         layers=tuple(replace(row, layer=graphs.name(row.layer.candidate)) for row in candidate.layers),
         by_replay={} if shared else dict(_vouched(evidence, reference, candidate, number)),
         findings=tuple(with_reach(finding, graphs.candidate) for finding in findings),
+        backend=candidate.backend,
         gross_db=math.inf if shared else least_healthy_sqnr(graphs.reference, graphs.candidate),
     )
 

@@ -26,9 +26,13 @@ class ObservedTensor:
 
     def prints_as(self, expected: FloatArray, error: FloatArray) -> bool:
         """Whether an error is no more than the file's own rounding."""
+        return not self.unequal(expected, error).any()
+
+    def unequal(self, expected: FloatArray, error: FloatArray) -> npt.NDArray[np.bool_]:
         if not self.digits:
-            return not error.any()
-        return bool((error <= 0.51 * 10.0 ** (1 - self.digits) * np.nan_to_num(np.abs(expected), posinf=0.0)).all())
+            return np.asarray(error != 0)
+        printed = 0.51 * 10.0 ** (1 - self.digits) * np.nan_to_num(np.abs(expected), posinf=0.0)
+        return np.asarray(~(error <= printed))
 
 
 def read_observed(stored: StoredTensor, info: TensorInfo) -> ObservedTensor:

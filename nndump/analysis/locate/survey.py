@@ -12,6 +12,7 @@ from nndump.analysis.evidence import (
     NOT_COMPARED,
     REPLAY,
     Agreement,
+    Backend,
     Cause,
     Finding,
     LayerRef,
@@ -26,6 +27,7 @@ from nndump.analysis.evidence import (
     remark,
 )
 from nndump.analysis.locate import non_finite
+from nndump.analysis.locate.backend import choose_backend
 from nndump.analysis.locate.explain import explain_failure, find_hidden_fault, outputs_among
 from nndump.analysis.locate.impact import Impact
 from nndump.analysis.locate.mixups import find_mixup
@@ -57,6 +59,7 @@ class Survey:
     unsupported: tuple[Problem, ...]  # One for each layer that replay cannot run.
     nan_warning: Problem | None  # Where the outputs' NaN or infinity begins, if no finding here says so.
     state: State
+    backend: Backend | None = None
 
 
 def survey(
@@ -70,7 +73,8 @@ def survey(
     """In the first arithmetic that leaves least unexplained. `in_float`: the dumps are of the unquantized model."""
     assert network.graph is not None
     best: Survey | None = None
-    for arithmetic in _arithmetics(network, in_float):
+    backend = choose_backend(network, requests, in_float=in_float)
+    for arithmetic in map(backend.applied, _arithmetics(network, in_float)):
         state = follow_state(network.graph, requests, arithmetic)
         found = _Surveyor(network.graph, arithmetic, baseline, state).measure(requests, budget).explain(budget)
         if best is None or _unexplained(found) < _unexplained(best):
@@ -78,6 +82,7 @@ def survey(
         if not _unexplained(best):
             break
     assert best is not None
+    best = replace(best, backend=backend.stated(equal=_all_equal(best)))
     if best.arithmetic.half:
         note = (
             "the float32 network errs as float16 does; no DOT shows its precision, so relaxed float16 was allowed for."
@@ -96,6 +101,11 @@ def _arithmetics(network: Network, in_float: bool) -> Iterator[Arithmetic]:
     opaque = not network.optimized or any(layer.type == "PreCompiled" for layer in network.optimized)
     if in_float32 and opaque:
         yield make({layer.id for layer in graph})
+
+
+def _all_equal(found: Survey) -> bool:
+    agreements = {one.agreement for one in found.outputs.values()} | {row.agreement for row in found.layers}
+    return agreements == {Agreement()}
 
 
 def _unexplained(found: Survey) -> int:

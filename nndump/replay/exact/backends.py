@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from nndump.core import DataType, FloatArray, Graph, Layer, Port
+from nndump.core import DataType, FloatArray, Graph, Layer, NndumpError, Port
 from nndump.core.ops import moves_only
-from nndump.replay.arithmetic import AnyBackend, Jitter
+from nndump.replay.arithmetic import AnyBackend, Arithmetic, Jitter
 from nndump.replay.exact.compute_library import CPU_ACC, GPU_ACC
 from nndump.replay.exact.cpu_ref import CPU_REF
 from nndump.replay.exact.litert import BUILTIN, REFERENCE
@@ -25,6 +25,8 @@ RULES: dict[str, Rules] = {
     "CpuAcc": CPU_ACC,
     "GpuAcc": GPU_ACC,
 }
+LITERT, ARM_NN = ("xnnpack", "builtin", "reference"), ("CpuAcc", "CpuRef", "GpuAcc")  # The likeliest first.
+BACKENDS = ("reference", "builtin", "xnnpack", "gpu", "CpuRef", "CpuAcc", "GpuAcc")
 _ONLY_ARM = ("CpuAcc", "GpuAcc")
 
 # With an output that is not quantized, every backend gives the nearest value: IEEE 754 demands it, or none is nearer.
@@ -38,10 +40,9 @@ _MISFIT = (UnsupportedLayer, LookupError, ValueError, ArithmeticError)
 class Exact:
     """One build of one backend, running one graph. A layer that it has no rule for is rounded once, as declared."""
 
-    half: Collection[int] = ()
-
-    def __init__(self, graph: Graph, backend: str, arm: bool = True) -> None:
+    def __init__(self, graph: Graph, backend: str, arm: bool = True, band: Arithmetic | None = None) -> None:
         self.graph, self.backend, self.arm = graph, backend, arm
+        self._band = band or AnyBackend()
         self._named = any(layer.backend == backend for layer in graph)
         self._planned: dict[Port, tuple[Layer, tuple[Grid, Rule] | None]] = {}
 
@@ -49,12 +50,19 @@ class Exact:
     def name(self) -> str:
         return self.backend if self.backend in _ONLY_ARM else f"{self.backend} on {'Arm' if self.arm else 'x86'}"
 
+    @property
+    def half(self) -> Collection[int]:
+        return self._band.half
+
+    def within(self, band: Arithmetic) -> "Exact":
+        return Exact(self.graph, self.backend, self.arm, band)
+
     def expected(self) -> Finish:
         return self._finish
 
-    def sample(self, seed: int, strength: float = 1.0, half: Collection[int] = ()) -> Jitter:
-        """Another release may round otherwise, so what does not match is held to the band of any backend."""
-        return AnyBackend().sample(seed, strength, half)
+    def sample(self, seed: int, strength: float = 1.0, half: Collection[int] = ()) -> Jitter | None:
+        """Another release may round otherwise, so what does not match is held to a band after all."""
+        return self._band.sample(seed, strength, half)
 
     @cached_property
     def inexact(self) -> tuple[Layer, ...]:
@@ -115,9 +123,9 @@ class Exact:
         if not output or not (from_floats or len(inputs) == len(infos)):
             return None
         # A layer that one backend lacks is handed to the next, and a DOT says so.
-        backend = layer.backend if self._named and layer.backend in RULES else self.backend
+        backend = layer.backend if self._named and layer.backend else self.backend
         site = Site(self.graph, layer, inputs, slot, output, self.arm)
-        planner = RULES[backend].get(site.kind)
+        planner = RULES.get(backend, {}).get(site.kind)
         if planner is None or (site.kind in SUMS and site.weight_scales is None):
             return None
         try:
@@ -126,6 +134,14 @@ class Exact:
         except _MISFIT:
             return None
         return (output, rule) if rule else None
+
+
+def backend_named(name: str | None) -> str | None:
+    """A user's word for a backend, in any letter case, as `BACKENDS` has it."""
+    known = {backend.lower(): backend for backend in BACKENDS}
+    if name is not None and name.lower() not in known:
+        raise NndumpError(f"{name!r} is no backend; choose from {', '.join(BACKENDS)}.")
+    return name and known[name.lower()]
 
 
 def builds(graph: Graph, backend: str) -> list[Exact]:

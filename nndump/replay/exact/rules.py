@@ -99,7 +99,7 @@ def in_vectors(count: int, lanes: int) -> Array:
 
 @dataclass(frozen=True)
 class Site:
-    """One output of a layer that has quantized operands. The layer may be a faulty stand-in for the graph's layer of the same id."""
+    """One output of a quantized layer, which may be a faulty stand-in for the graph's layer of the same id."""
 
     graph: Graph
     layer: Layer

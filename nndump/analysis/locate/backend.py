@@ -1,0 +1,118 @@
+"""Which backend computed a network, and in which of its builds' exact arithmetic to replay it."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nndump.analysis import thresholds
+from nndump.analysis.evidence import Backend, Known
+from nndump.analysis.locate.trial import Observation, Trial
+from nndump.analysis.tensors.metrics import Mask
+from nndump.core import Graph, Network, Request
+from nndump.replay.arithmetic import AnyBackend, Arithmetic
+from nndump.replay.exact import ARM_NN, BACKENDS, LITERT, Exact, builds
+from nndump.replay.state import kept
+
+_FITTED = 8  # Requests by which builds are told apart. One with few outputs may equal several by chance.
+_FALLBACKS = ("CpuRef", "reference", "builtin")  # They take what a faster backend leaves.
+
+
+@dataclass(frozen=True)
+class Choice:
+    name: str | None = None
+    known: Known = Known.FIT
+    build: Exact | None = None
+
+    def applied(self, arithmetic: Arithmetic) -> Arithmetic:
+        """The build's values, in the noise band of `arithmetic`."""
+        return self.build.within(arithmetic) if self.build else arithmetic
+
+    def stated(self, *, equal: bool) -> Backend | None:
+        """`equal`: every value that was observed is the replay's."""
+        if self.name is None:
+            return None
+        if self.build is None:
+            return Backend(self.name, self.known)
+        return Backend(self.name, self.known, self.build.name, bit_exact=equal)
+
+
+def choose_backend(network: Network, requests: Sequence[Request], *, in_float: bool = False) -> Choice:
+    """As stated, or else as the DOT has it, or else the one that fits. A backend's builds are told apart by fit."""
+    graph = network.graph
+    assert graph is not None
+    name = network.backend or _in_dot(graph)
+    choice = Choice(name, Known.STATED if network.backend else Known.DOT)
+    if in_float or not any(info.quantization for layer in graph for info in layer.outputs):
+        return choice
+    if name in BACKENDS:
+        own = builds(graph, name)
+        return replace(choice, build=_Fitting(graph, requests).closest(own) if own[1:] else next(iter(own), None))
+
+    # An NPU of another name may well be built to equal LiteRT's reference kernels.
+    from_driver = network.model_path and network.model_path.suffix.lower() == ".armnn"
+    possible = [build for each in (ARM_NN if from_driver else LITERT + ARM_NN) for build in builds(graph, each)]
+    fitting = _Fitting(graph, requests)
+    build = fitting.closest(possible)
+    if not fitting.is_convincing(build):
+        return choice
+    return replace(choice, build=build) if name else Choice(build.backend, Known.FIT, build)
+
+
+def _in_dot(graph: Graph) -> str | None:
+    counts = Counter(layer.backend for layer in graph if layer.backend and layer.inputs and layer.outputs)
+    return max(counts, key=lambda name: (name not in _FALLBACKS, counts[name]), default=None)
+
+
+class _Fitting:
+    """Holds what was observed in a few requests against replays, value by value."""
+
+    def __init__(self, graph: Graph, requests: Sequence[Request]) -> None:
+        requests = requests[:1] if kept(graph) else requests  # Only the first is known to begin afresh.
+        telling = sorted(requests, key=lambda request: (request.warmup, not request.layers))[:_FITTED]
+        logged = [request for request in telling if request.layers]
+        self._seen = [Observation(graph, request) for request in logged[:1] or telling]
+        self._misses: dict[tuple[str, int], list[Mask]] = {}
+
+    def closest(self, possible: Sequence[Exact]) -> Exact:
+        """The first build that matches throughout, or else the one that misses fewest values of the first request."""
+        for build in possible:
+            if not any(miss.any() for miss in self._all_misses(build)):
+                return build
+        return min(possible, key=lambda build: sum(map(np.count_nonzero, self._in_request(build, 0))))
+
+    def is_convincing(self, build: Exact) -> bool:
+        """Whether it matches, or comes so near that a fault must be in the way, and not another arithmetic."""
+        own = self._in_request(build, 0) if self._seen else []
+        if not own:
+            return False
+        if not any(miss.any() for miss in self._all_misses(build)):
+            return True
+        if len(own) > 1 and sum(not miss.any() for miss in own) > thresholds.MATCHING_TENSORS * len(own):
+            return True
+        rounded = self._in_request(AnyBackend(), 0)
+        if len(rounded) != len(own):  # An index that rounds otherwise can stop one of the replays.
+            return False
+        pairs = list(zip(own, rounded, strict=True))
+        gained = sum(np.count_nonzero(plain & ~miss) for miss, plain in pairs)
+        lost = sum(np.count_nonzero(miss & ~plain) for miss, plain in pairs)
+        return bool(gained >= thresholds.MATCHES_GAINED * (lost + 1))
+
+    def _all_misses(self, arithmetic: Arithmetic) -> Iterator[Mask]:
+        for index in range(len(self._seen)):
+            yield from self._in_request(arithmetic, index)
+
+    def _in_request(self, arithmetic: Arithmetic, index: int) -> list[Mask]:
+        """For each observed tensor, where it is not what this arithmetic makes of the tensors observed before it."""
+        if (arithmetic.name, index) not in self._misses:
+            seen = self._seen[index]
+            trials = filter(None, (*map(seen.layer_trial, seen.layer_segments()), seen.output_trial))
+            misses = [miss for trial in trials for miss in _unequal(replace(trial, arithmetic=arithmetic))]
+            self._misses[arithmetic.name, index] = misses
+        return self._misses[arithmetic.name, index]
+
+
+def _unequal(trial: Trial) -> Iterator[Mask]:
+    for port, expected, error in zip(trial.targets, trial.expected, trial.own_errors, strict=True):
+        yield trial.observed[port].unequal(expected, error)
