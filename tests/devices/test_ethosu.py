@@ -1,7 +1,8 @@
-"""`ethosu`, for `run` and `profile`: the real Vela, and a stand-in for the kernel whose outputs are LiteRT's."""
+"""`ethosu`, in each command: the real Vela, and a stand-in for the kernel whose outputs are LiteRT's."""
 
 import itertools
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
 import numpy as np
@@ -32,9 +33,9 @@ def npu(board, monkeypatch, tmp_path):
         sources[_COMPILED[key].content] = key[0]
         return _COMPILED[key]
 
-    def compute(model, inputs):
+    def compute(model, inputs, spoil):
         (tmp_path / "loaded.tflite").write_bytes(model)
-        compiled, running = decode(tmp_path / "loaded.tflite"), interpreter(sources[model])
+        compiled, running = decode(tmp_path / "loaded.tflite"), interpreter(spoil(sources[model]))
         tensors = {each["name"]: each for each in running.get_input_details() + running.get_output_details()}
         for operand, content in zip(compiled.inputs, inputs, strict=True):
             tensor = tensors[operand.name]
@@ -42,9 +43,9 @@ def npu(board, monkeypatch, tmp_path):
         running.invoke()
         return [running.get_tensor(tensors[operand.name]["index"]).tobytes() for operand in compiled.outputs]
 
-    def boot(*arguments, **keywords):
+    def boot(*arguments, spoil=bytes, **keywords):
         kernel = board(*arguments, **keywords)
-        kernel.compute = compute
+        kernel.compute = partial(compute, spoil=spoil)
         return kernel
 
     monkeypatch.setattr(vela, "compile_model", compiling)
@@ -147,7 +148,7 @@ def test_vela_compiles_for_the_npu_that_is_there(npu, whole, name):
     [
         ("hang", Hang, "ethosu did not finish in 0.01 s"),
         ("error", Crash, "firmware fails on it"),
-        ("reject", Refusal, "firmware rejects it"),
+        ("reject", SetupError, "rejects the inference, as its queue is full"),
         ("abort", SetupError, "aborted, and not by nndump"),
         ("no memory", Refusal, "is too large for .*ethosu0: lacks the memory"),
     ],
@@ -181,6 +182,26 @@ def test_a_missing_cpu_kernel_is_no_crash_of_the_npu(npu, split):
 def test_a_mistake_in_the_options(npu, whole, release, options, message):
     with pytest.raises(SetupError, match=message):
         run_once(npu(release), whole, **options)
+
+
+def test_debug_finds_a_fault_among_more_tensors_than_the_driver_takes(npu, tmp_path):
+    def flip_wide_kernels(model):
+        content = unpack(model)
+        for tensor in content.subgraphs[0].tensors:
+            if list(tensor.shape[1:3]) == [3, 3]:
+                buffer = content.buffers[tensor.buffer]
+                buffer.data = np.reshape(buffer.data, tensor.shape)[:, ::-1, ::-1].ravel()
+        return pack(content)
+
+    net = Builder()
+    x = net.input(1, 6, 6, 8)
+    for position in range(18):
+        x = net.op("REVERSE_V2", x, [1]) if position == 3 else net.conv(x, 8, 3 if position == 15 else 1)
+    model = net.save(tmp_path / "deep.tflite", x, precision="int8")
+    kernel = npu("nxp invoke", spoil=flip_wide_kernels)
+    result = nndump.debug(model, device="ethosu", device_options={"node": kernel.node})
+    assert [finding.layer.operator for finding in result.findings] == [15]
+    assert "operator 3 fell back to the CPU" in result.placement
 
 
 def test_profile_merges_the_inferences_of_a_run(cli, npu, whole):

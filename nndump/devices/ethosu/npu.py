@@ -118,17 +118,17 @@ class EthosU:
         return result
 
     def _failure(self, model: Path, compiled: vela.Compiled, status: Status) -> Crash | Hang | Refusal | SetupError:
-        console = "the firmware's console says why"
         if status is Status.RUNNING:
             return hang(model, self.name, self.timeout)
         if status is Status.REJECTED:
-            return Refusal(f"{model}: the NPU's firmware rejects it; {console}.")
+            way_out = "stop the other programs that use the NPU, or restart its firmware"
+            return SetupError(f"{self._driver.node}: rejects the inference, as its queue is full; {way_out}.")
         if status is not Status.ERROR:
             return SetupError(f"{self._driver.node}: the inference was aborted, and not by nndump; read `dmesg`.")
         # A kernel that the firmware lacks gives the same status as a fault of the NPU, and is by far the likelier.
         if compiled.cpu_types:
             cause = f"it probably lacks a CPU kernel for {some(compiled.cpu_types)}"
-            return Refusal(f"{model}: the NPU's firmware fails on it, and {cause}; {console}.")
+            return Refusal(f"{model}: the NPU's firmware fails on it, and {cause}; its console says why.")
         causes = "such as a model compiled for another NPU or memory mode, or an arena that is too small"
         return Crash(f"{model}: the NPU's firmware fails on it; its console has the cause, {causes}.")
 
