@@ -18,7 +18,7 @@ from nndump.analysis.debugging.session import Requests, Session
 from nndump.analysis.debugging.values import seeded
 from nndump.analysis.evidence import Finding
 from nndump.analysis.locate import source_model
-from nndump.api.run_inputs import Source, paths_in
+from nndump.api.run_inputs import Source, as_sources, paths_in
 from nndump.api.running import read_requests
 from nndump.api.sources import open_source
 from nndump.capture.archive import on_disk
@@ -58,7 +58,10 @@ def debug(
     if synthetic and not directory:
         raise NndumpError("--synthetic applies to the reproducers; pass -o DIR too.")
     editor = open_editor(on_disk(path))
-    sources = [inputs] if isinstance(inputs, str) or not isinstance(inputs, Sequence) else list(inputs)
+    if any(layer.type == "ethos-u" for layer in editor.graph):
+        # Its command streams hold the addresses of a memory plan that no edited copy keeps.
+        raise NndumpError(f"{path}: is compiled by Vela, so it cannot be cut; give the model as it was before.")
+    sources = as_sources(inputs)
     notes: list[str] = []
     requests = _requests(editor, sources, notes)
     with ExitStack() as stack:

@@ -131,6 +131,8 @@ def test_a_compiled_model_needs_no_vela(npu, whole, tmp_path, monkeypatch):
     assert_outputs(run_once(kernel, (compiled, whole[1])).outputs, whole)
     assert kernel.inferences[0].model == compiled.read_bytes()
     assert profile(npu(), compiled, model=whole[0]).macs == nndump.profile(whole[0]).macs
+    with pytest.raises(nndump.NndumpError, match="is compiled by Vela, so it cannot be cut"):
+        nndump.debug(compiled, device="ethosu", device_options={"node": kernel.node})
     monkeypatch.setattr("shutil.which", lambda *_, **__: None)
     with pytest.raises(SetupError, match=r"Vela is not installed; pip install 'nndump\[vela\]'"):
         run_once(npu(), whole, vela="--optimise Size")
