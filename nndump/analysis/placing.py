@@ -22,7 +22,7 @@ def drawn_layer(network: NetworkResult, layer: LayerRef | None) -> Layer | None:
 
 def telling_request(network: NetworkResult) -> int | None:
     """The request to show first: the one in which the first faulty layer is worst, or else the worst output."""
-    kept = {row.request for layer in network.layers for row in layer.by_request}
+    kept = {row.request for layer in network.layers for row in layer.by_request or (layer,)} - {None}
     faulty = [layer.request for layer in network.layers if layer.verdict.exit_code]
     tensors = sorted(network.tensors, key=by_severity)
     requests = [*faulty, *(tensor.request for tensor in tensors), *kept]

@@ -83,9 +83,9 @@ def statement(finding: Finding) -> str:
 
 def details(finding: Finding, result: NetworkResult, *, verbose: bool) -> Iterator[str]:
     """The proof and the reach of a finding, a sentence at a time."""
-    yield from _namesake(finding, result)
     yield from _proof(finding)
     yield from _reach(finding, result)
+    yield from _namesake(finding, result)
     everywhere = {tensor.request for tensor in result.tensors} - {0} <= set(finding.requests)
     if not everywhere and (which := request_words(finding.requests, result)):
         yield f"Seen in {which}."

@@ -44,6 +44,9 @@ def with_findings(result: NetworkResult, marking: Marking) -> Marking:
                 mark = marks.get(layer.id, Mark())
                 note = f"{mark.note}\n{doubt}{suspect.cause}: {suspect.evidence}".strip()
                 marks[layer.id] = Mark(mark.fill, note, colors.FAULT if mark.outline == colors.FAULT else outline)
+        for source in dict.fromkeys(source for source, _ in finding.between):
+            mark = marks.get(source.id, Mark())
+            marks[source.id] = Mark(mark.fill, f"{mark.note}\n{finding.evidence}".strip(), colors.FAULT)
     outlines = {mark.outline for mark in marks.values()}
     entries = [Mark(None, "origin of an error", colors.FAULT), Mark(None, "possible origin", colors.SUSPECT)]
     if used := [entry for entry in entries if entry.outline in outlines]:

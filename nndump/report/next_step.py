@@ -1,11 +1,11 @@
-"""The command to run next, when `check` or `diff` did not pass and names no layer."""
+"""The command to run next, when `check` or `diff` did not pass and names no layer, or only infers one."""
 
 import re
 import shlex
 from pathlib import Path
 from typing import NamedTuple
 
-from nndump.analysis.results import Cause, Comparison, NetworkResult
+from nndump.analysis.results import Cause, Comparison, Finding, Located, NetworkResult
 from nndump.core import Network
 from nndump.report.comparison_words import blamed
 
@@ -29,6 +29,9 @@ def next_step(comparison: Comparison) -> NextStep | None:
     unlocated = [each for each in comparison.networks if each.verdict.exit_code and not any(map(blamed, each.findings))]
     if comparison.command == "debug" or not comparison.candidate or not comparison.verdict.exit_code:
         return None
+    inferred = [each for each in comparison.networks if any(map(_is_inferred, each.findings))]
+    if inferred and not unlocated:
+        return _step("To confirm the layer on the device, and get a reproducer", _debug(inferred[0], comparison))
     if not unlocated:
         located = any(map(blamed, comparison.findings))
         return None if located else _step("To see what is missing", ["ls", comparison.candidate])
@@ -43,6 +46,11 @@ def next_step(comparison: Comparison) -> NextStep | None:
         return _step("To see whether the device does this outside the application", _debug(worst, comparison))
     aim = "find the layer" if worst.findings else "judge each layer"
     return _step(f"To {aim} by running the model on the device", _debug(worst, comparison))
+
+
+def _is_inferred(finding: Finding) -> bool:
+    """A fault that the model's own quantization has is no matter for the device."""
+    return finding.located_by is Located.REPLAY and finding.fault is not None
 
 
 def _step(purpose: str, arguments: list[str | Path]) -> NextStep:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from nndump.analysis.results import Cause, Comparison, NetworkResult, TensorResult, Verdict
+from nndump.analysis.results import Cause, Comparison, Located, NetworkResult, TensorResult, Verdict
 from nndump.core.wording import count
 from nndump.report.comparison_words import blamed, details, figure, layer_name, reassurance, statement, subject
 from nndump.report.debugging import device_rows
@@ -22,7 +22,9 @@ def headline(comparison: Comparison) -> str:
     if len(findings) == 1 and findings[0].between:
         return f"A layer is missing after {findings[0].between[0][0].label}."
     if origins := list(dict.fromkeys((one.network, layer_name(ref)) for one in findings if (ref := blamed(one)))):
-        return f"The error starts at {origins[0][1] if len(origins) == 1 else count(len(origins), 'layer')}."
+        inferred = any(finding.located_by is Located.REPLAY for finding in findings)
+        starts = "appears to start" if inferred else "starts"
+        return f"The error {starts} at {origins[0][1] if len(origins) == 1 else count(len(origins), 'layer')}."
     wrong = sum(tensor.verdict is Verdict.DIFFERENT for tensor in comparison.tensors)
     if wrong == len(comparison.tensors) == 1:
         return "The values differ by more than noise."

@@ -2,12 +2,15 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+import nndump
 from nndump.analysis.results import Cause, Comparison, Finding, LayerRef, LayerResult, NetworkResult, Verdict
 from nndump.core import DataType, Graph, Layer, Network, Port, Tensor, TensorInfo
+from nndump.formats.armnn import write_armnn
 
 AWKWARD = ("=1+1", '</script><b id="bold">x</b>', "a\"quote' & {{ 1 + 1 }}", "back\\slash\x1b[1m", "naïve <!-- ->")
 
@@ -51,3 +54,34 @@ def awkward():
 def embedded_items(path):
     data = json.loads(re.search(r'type="application/json">(.*?)</script>', path.read_text(encoding="utf-8"))[1])
     return {item["key"]: item for item in data["networks"][0]["items"]}
+
+
+def with_faults(names, *numbers):
+    layers = chain(names)
+    findings = [Finding(Cause.KERNEL, "is wrong", LayerRef.of(None, layers[number])) for number in numbers]
+    return comparison(network(layers, findings))
+
+
+def convolutions(*kernels, relu_after=()):
+    """A chain of 1x1 convolutions, numbered as a driver would."""
+    source, convolution, output = chain([""])
+    layers = [source]
+    for position, kernel in enumerate(kernels):
+        layers.append(replace(convolution, weights={"weights": Tensor(np.float32(kernel).reshape(2, 1, 1, 2))}))
+        if position in relu_after:
+            layers.append(Layer(0, "Activation", outputs=source.outputs, params={"function": "ReLu", "a": 0, "b": 0}))
+    numbered = enumerate([*layers, output])
+    return Graph(replace(layer, id=at, guid=at, inputs=(Port(at - 1),)[:at]) for at, layer in numbered)
+
+
+def capture(folder, graph, *, layers=True, claims=None):
+    """Two requests of the graph. The capture's own model is `claims`, if the device ran another."""
+    model = folder.with_suffix(".armnn")
+    with model.open("wb") as file:
+        write_armnn(file, graph)
+    inputs = np.random.default_rng(0).normal(size=(2, 1, 4, 4, 2)).astype(np.float32)
+    nndump.run(model, [[values] for values in inputs], folder, layers=layers)
+    if claims:
+        with (folder / "0_network.armnn").open("wb") as file:
+            write_armnn(file, claims)
+    return folder

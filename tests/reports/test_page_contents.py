@@ -70,7 +70,7 @@ def test_no_values_leaves_out_every_value(cli, tmp_path):
 def test_no_values_keeps_where_a_finding_is(tmp_path):
     layers = made.chain(["conv"])
     finding = Finding(
-        Cause.WEIGHTS, "bias at [0, 2] is -4.5e-05, not 1,250.5, in channel 2 of #7", LayerRef.of(None, layers[1])
+        Cause.WEIGHTS, "bias at [0, 2] is -4.5e-05, not 1250, in channel 2 of #7", LayerRef.of(None, layers[1])
     )
     (path,) = nndump.export(made.comparison(made.network(layers, [finding])), tmp_path / "page.html", values=False)
     assert "bias at [0, 2] is …, not …, in channel 2 of #7" in path.read_text(encoding="utf-8")

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from nndump.core import Graph, Layer
@@ -55,9 +56,10 @@ def to_dot(
         mark = (marks or {}).get(layer.id, Mark())
         fill = mark.fill or fills.get(layer.backend or "", colors.NEUTRAL)
         outline = mark.outline or (colors.INK if layer.id == around else None)
+        mark = replace(mark, fill=fill, outline=outline)
         # The comments let `read_dot` read this file back.
         comment = _quoted(_CONTROL.sub("", writer.node_label(graph, layer, names[layer.id])).replace("\\", "\\\\"))
-        dot.add_node(pydot.Node(str(names[layer.id]), **_node(layer, Mark(fill, mark.note, outline)), comment=comment))
+        dot.add_node(pydot.Node(str(names[layer.id]), **_node(layer, mark), comment=comment))
     column = columns(layers) if folded else {layer.id: 0 for layer in layers}
     _Edges(dot, graph, names, column).add(layers)
     return str(dot.to_string())
@@ -77,7 +79,7 @@ def _node(layer: Layer, mark: Mark) -> dict[str, Any]:
     tooltip = printable(f"{layer.label} on {layer.backend}" if layer.backend else layer.label)
     return {
         "id": _quoted(f"layer-{layer.id}"),
-        "label": node_label(layer, mark.fill or colors.NEUTRAL, note),
+        "label": node_label(layer, mark.fill or colors.NEUTRAL, note, mark.number),
         "tooltip": _quoted(tooltip.replace("&", "&amp;amp;").replace("\\", "\\\\\\\\")),
         "style": _quoted(("filled" if ends else "filled,rounded") + border),
         "fillcolor": _quoted(mark.fill or colors.NEUTRAL),

@@ -23,6 +23,7 @@ class Mark:
     fill: str | None = None
     note: str = ""  # May have several lines.
     outline: str | None = None
+    number: str = ""  # In place of the layer's own.
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,10 @@ def number(layer: Layer) -> str:
     return f"index {layer.id}" if layer.number is None else f"#{layer.number}"
 
 
-def node_label(layer: Layer, fill: str, note: str) -> str:
+def node_label(layer: Layer, fill: str, note: str, own_number: str = "") -> str:
     ink, faint = colors.inks(fill)
-    rows = [_font(f"<b>{escaped(_shortened(layer.type))}</b>", 12, ink) + _font(f"  {number(layer)}", 9, faint)]
+    kind = _font(f"<b>{escaped(_shortened(layer.type))}</b>", 12, ink)
+    rows = [kind + _font(f"  {own_number or number(layer)}", 9, faint)]
     if layer.name:
         rows.append(_font(f"<i>{escaped(_shortened(unfused(layer.name)))}</i>", 9, ink))
     clauses = summary(layer).replace(" ", _UNBROKEN).replace("," + _UNBROKEN, ", ")

@@ -13,7 +13,10 @@ function alongNetwork(host, points, select, describe, draw) {
     svg("text", { x: PLOT.left - 8, y: y + 4, "text-anchor": "end" }, label),
   ];
   const tick = (point, at) => svg("text", { x: x(at), y: PLOT.height - 4, "text-anchor": "middle" }, point.tick);
-  const ticks = points.map((point, at) => at % Math.ceil(46 / step) === 0 && tick(point, at));
+  // A missing layer always has its label, and its neighbours make room.
+  const gaps = points.flatMap((point, at) => (point.missing ? [at] : []));
+  const clear = (at) => gaps.every((gap) => Math.abs(gap - at) * step > 40);
+  const ticks = points.map((point, at) => (point.missing || (at % Math.ceil(46 / step) === 0 && clear(at))) && tick(point, at));
   const cursor = svg("path", { class: "cursor", "stroke-width": clamp(step, 3, 52) });
   const under = ({ clientX }) => {
     const at = Math.floor((clientX - host.getBoundingClientRect().x - PLOT.left) / step);
@@ -67,7 +70,8 @@ function errorChart(host, points, select, titleOf) {
       ticks.flatMap((tick) => rule(...tick)),
       svg("polyline", { class: "line", points: accumulated.map(([at, value]) => `${x(at)},${y(value)}`).join(" ") }),
       svg("path", { class: "dots", d: dots, "stroke-width": clamp(step * 0.7, 2.5, 6.5) }),
-      points.map((point, at) => point.fault && diamond(at, Number(point.local || point.accumulated))),
+      points.map((point, at) => point.missing && svg("path", { class: "missing", d: `M${x(at)} ${PLOT.top}V${floor}` })),
+      points.map((point, at) => point.fault && diamond(at, Number(point.local || point.accumulated || 0))),
     ];
   });
 }

@@ -10,9 +10,18 @@ const SCALES = {
     ["08458c", "5b9fd4", "f4f4f2", "f0994a", "a63603"],
     ["a5d3ff", "3575b5", "1d222b", "b8621f", "ffc88f"],
   ],
+  // For errors that rounding explains, which should not look like a fault.
+  calmSigned: [
+    ["08458c", "5b9fd4", "f4f4f2", "9aa1ac", "3d434d"],
+    ["a5d3ff", "3575b5", "1d222b", "6f7784", "d5d9e0"],
+  ],
+  calm: [
+    ["eef6fd", "dcecf9", "c6dff5", "aed1f0"],
+    ["1b2431", "1d2c3f", "20364f", "244263"],
+  ],
   error: [
-    ["fffaf2", "ffeccf", "fdd09b", "f9a85d"],
-    ["25272c", "40342a", "6b4524", "96561c"],
+    ["fff3e2", "ffe6c2", "fdd09b", "f9a85d"],
+    ["302b28", "453628", "6b4524", "96561c"],
   ],
   time: [
     ["f6f9fe", "b5d2f0", "5b9fd4", "12529c"],
@@ -46,25 +55,38 @@ function swatch(kind, label, color = null) {
   return html("span", { class: "key" }, html("i", { class: kind, style: color && `background: ${color}` }), label);
 }
 
+/** Orange is kept for a fault's error. What rounding explains is blue, and what was not measured is blank. */
+function byError(items, request) {
+  const unsettled = channels(dark() ? "4a4223" : "f6edc4");
+  const scales = { error: scale("error"), calm: scale("calm"), unsettled: () => unsettled };
+  const worst = (views) => views.toSorted((a, b) => passes(a.tone) - passes(b.tone) || b.error - a.error)[0];
+  const shown = (item) => worst(viewsIn(item, request));
+  const kind = (item) => ({ same: "calm", noise: "calm", different: "error", incomplete: "unsettled" })[shown(item)?.tone];
+  const has = (test) => items.some(test);
+  const key = (name, label) => html("span", { class: "key" }, label, ramp(name, "0.1%", "100%"));
+  return {
+    color: (item) => (kind(item) ? scales[kind(item)](1 + Math.log10(Number(shown(item).error ?? 1)) / 3) : null),
+    legend: [
+      has((item) => item.state === "origin" && !item.missing) && swatch("origin", "origin"),
+      has((item) => item.missing) && swatch("suspect", "missing"),
+      has((item) => item.state === "suspect") && swatch("suspect", "possible origin"),
+      has((item) => kind(item) === "error") && key("error", "error"),
+      has((item) => kind(item) === "calm") && key("calm", "no fault"),
+      has((item) => kind(item) === "unsettled") && swatch("", "incomplete", css(unsettled)),
+      has((item) => !kind(item) && !item.state) && swatch("unmeasured", "not measured"),
+      has((item) => !kind(item) && item.state === "after") && swatch("after", "not measured, after a fault"),
+    ],
+  };
+}
+
 /** The ways to colour a network that its data allows. Each gives a layer's colour, if it has one, and a legend. */
-function colorings(items) {
+function colorings(items, request) {
   const has = (test) => items.some(test);
   const backends = [...new Set(items.map((item) => item.backend).filter(Boolean))].sort();
   const [slowest] = items.filter((item) => item.share).sort((a, b) => b.share - a.share);
-  const [errorScale, timeScale] = [scale("error"), scale("time")];
-  const measured = has((item) => item.error != null);
+  const timeScale = scale("time");
   const ways = {};
-  if (has((item) => item.views?.length || item.state)) {
-    ways.error = {
-      color: (item) => (item.error == null ? null : errorScale(1 + Math.log10(item.error) / 3)),
-      legend: [
-        has((item) => item.state === "origin") && swatch("origin", "origin"),
-        has((item) => item.state === "suspect") && swatch("suspect", "possible origin"),
-        has((item) => item.state === "after" && item.error == null) && swatch("after", "after the fault"),
-        measured && html("span", { class: "key" }, "error", ramp("error", "0.1%", "100%")),
-      ],
-    };
-  }
+  if (has((item) => item.views?.length || item.state)) ways.error = byError(items, request);
   if (slowest) {
     ways.time = {
       color: (item) => (item.share == null ? null : timeScale(item.share / slowest.share)),

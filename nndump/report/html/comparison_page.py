@@ -1,26 +1,25 @@
 """The page of `diff` and `check`."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 
-from nndump.analysis.results import Cause, Comparison, Finding, Verdict
+from nndump.analysis.placing import by_severity
+from nndump.analysis.results import Comparison, Finding, Verdict
 from nndump.analysis.timing.results import Timing
-from nndump.report.comparison_words import blamed, cell_name, details, layer_name, statement
-from nndump.report.html.network_bench import NetworkBench, by_severity
-from nndump.report.html.parts import Cell, Claim, Listing, Page, Section, Target, filled
+from nndump.report.basis import basis
+from nndump.report.comparison_words import blamed, cell_name, details, layer_name, request_words, statement
+from nndump.report.html.network_bench import NetworkBench
+from nndump.report.html.parts import Cell, Claim, Facts, Listing, Page, Section, filled
 from nndump.report.html.timing_parts import add_times, timing_section
 from nndump.report.html.values import add_details
 from nndump.report.html.views import tensor_figures
+from nndump.report.html.withheld import finding_without_values, without_values
 from nndump.report.next_step import next_step
 from nndump.report.plain_text import headline
 from nndump.report.quantization_loss import COLUMNS, LEGEND, loss_cells, loss_scope, loss_summary
 
-_STRUCTURAL = (Cause.PARAMETERS, Cause.WIRING, Cause.LAYOUT, Cause.WEIGHT_LAYOUT, Cause.SHIFT, Cause.STALE)
-# The first group is kept: an index, a shape, a guid or a position.
-_NUMBER = re.compile(
-    r"(\[[\d, ]*\]|#\d+|\b(?:channel|axis|request|layer|index) \d+)|(?<![\w.])[-+]?\d(?:[\d,.]*\d)?(?:e[-+]?\d+)?(?!\w)"
-)
+_MOST_EXPLAINED = 3
 _FIGURES = ("Largest error", "Mismatches", "SQNR", "Cosine", "Top k", "Not finite", "Missing")
 
 
@@ -31,10 +30,11 @@ def comparison_page(
     networks = [NetworkBench(index, network, values) for index, network in enumerate(comparison.networks)]
     unreadable = add_details([wanted for network in networks for wanted in network.wanted])
     findings = [
-        _claim(finding if values else _without_values(finding), each, len(networks) > 1)
+        _claim(finding if values else finding_without_values(finding), each, len(networks) > 1)
         for each in networks
         for finding in each.network.findings
     ]
+    findings += islice(_unsettled(networks), _MOST_EXPLAINED)
     sections = [_tensors(networks)] if comparison.tensors else []
     sections += filter(None, map(_quantization_loss, networks))
     for index, timing in timings.items():
@@ -45,6 +45,8 @@ def comparison_page(
     verdicts = [network.verdict for network in comparison.networks]
     decided = [network for network in comparison.networks if network.verdict in (Verdict.NOISE, Verdict.DIFFERENT)]
     rules = dict.fromkeys(network.rule for network in decided if network.rule)
+    blocking = [*(words for network in comparison.networks for words in network.blocking), *comparison.blocking]
+    quoted = str if values else without_values
     return Page(
         comparison.command,
         filled(("reference", comparison.reference), ("candidate", comparison.candidate)),
@@ -53,29 +55,43 @@ def comparison_page(
         headline(comparison),
         "error",
         findings,
-        [*(f"Decided by {rule.rstrip('.')}." for rule in rules), *(next_step(comparison) or ())],
+        [f"Decided by {rule.rstrip('.')}." for rule in rules],
         [each.bench() for each in networks] if any(each.items for each in networks) else [],
         verdicts.index(Verdict.worst(verdicts)) if verdicts else 0,
         sections,
-        list(dict.fromkeys([*comparison.warnings, *warnings, *unreadable])),
+        [quoted(words) for words in dict.fromkeys([*comparison.warnings, *warnings, *unreadable])],
+        _basis(comparison, networks),
+        [quoted(words) for words in dict.fromkeys(blocking)],
+        [target for each in networks for target in each.faults()],
+        next_step(comparison),
     )
 
 
-def _without_values(finding: Finding) -> Finding:
-    """Evidence may quote an element, as in `bias at [2] is 0, not 0.001`."""
-    evidence = (
-        finding.evidence
-        if finding.cause in _STRUCTURAL
-        else _NUMBER.sub(lambda match: match[1] or "…", finding.evidence)
-    )
-    return replace(finding, evidence=evidence, candidates=tuple(map(_without_values, finding.candidates)))
+def _basis(comparison: Comparison, networks: Sequence[NetworkBench]) -> Facts:
+    """Of the networks that decided the verdict."""
+    deciding = [each for each in networks if each.network.verdict is comparison.verdict][:_MOST_EXPLAINED]
+    return [
+        (label, f"{each.name}: {words}" if len(networks) > 1 else words)
+        for each in deciding
+        for label, words in basis(each.network, comparison)
+    ]
+
+
+def _unsettled(networks: Sequence[NetworkBench]) -> Iterator[Claim]:
+    """The tensors that could not be judged, with links to what there is of them."""
+    for each in networks:
+        for tensor in each.tensors:
+            if tensor.verdict is Verdict.INCOMPLETE and tensor.note:
+                request = request_words([tensor.request], each.network)
+                name = ", ".join(filter(None, [each.name if len(networks) > 1 else "", tensor.name, request]))
+                yield Claim(Cell(name, each.targets[id(tensor)]), f": {tensor.note.rstrip('.')}.")
 
 
 def _claim(finding: Finding, network: NetworkBench, several: bool) -> Claim:
     words, link = statement(finding), None
     if layer := blamed(finding):
         split = len(layer_name(layer))
-        link, words = Cell(words[:split], Target(network.index, network.item(layer)["key"])), words[split:]
+        link, words = Cell(words[:split], network.target(layer)), words[split:]
     proof = details(replace(finding, candidates=()), network.network, verbose=False)
     return Claim(
         link,
@@ -90,8 +106,7 @@ def _quantization_loss(bench: NetworkBench) -> Section | None:
     if not (loss := bench.network.quantization_loss):
         return None
     rows: list[list[str | Cell]] = [
-        [Cell(cell_name(row.layer, row.slot, 80), Target(bench.index, bench.item(row.layer)["key"])), *loss_cells(row)]
-        for row in loss.layers
+        [Cell(cell_name(row.layer, row.slot, 80), bench.target(row.layer)), *loss_cells(row)] for row in loss.layers
     ]
     listing = Listing.of(loss_summary(loss), COLUMNS, rows)
     listing = replace(listing, note=f"{LEGEND} {listing.note}".strip())

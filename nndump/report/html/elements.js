@@ -26,5 +26,10 @@ function figure(value, digits = 3) {
 }
 
 const percent = (share) => (Number.isFinite(Number(share)) ? `${figure(share * 100, 2)}%` : "not finite");
-const pill = (verdict) => html("span", { class: `pill ${verdict}` }, verdict);
+const pill = (words, tone) => html("span", { class: `pill ${tone}` }, words);
 const note = (text) => html("p", { class: "note" }, text);
+
+const passes = (tone) => tone === "same" || tone === "noise";
+
+/** What was measured at an item in one request: a view for each of its outputs. */
+const viewsIn = (item, request) => (item?.views ?? []).filter((view) => view.request == null || view.request === request);

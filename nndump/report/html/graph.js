@@ -5,6 +5,7 @@ const DRAG_PIXELS = 4;
 const MARGIN = 4;
 const MANY_NODES = 100;
 const TALLEST_NODE = 400;
+const PINNED_BELOW = 0.3; // The zoom under which an outline is too thin to find.
 
 class LayerList {
   constructor(host, items, select) {
@@ -22,6 +23,10 @@ class LayerList {
   press() {
     return false;
   }
+
+  pin() {}
+
+  reset() {}
 }
 
 /** Each node of a drawing, with the height of a point on its outline. */
@@ -39,7 +44,11 @@ class Drawing {
     this.host = host;
     this.element = template.content.querySelector("svg").cloneNode(true);
     this.layer = svg("g", {}, [...this.element.children]);
-    this.element.append(this.layer);
+    this.pins = svg("g");
+    this.pinned = [];
+    this.element.append(this.layer, this.pins);
+    const { width, height } = this.element.viewBox.baseVal;
+    this.size = { width, height };
     for (const name of ["width", "height", "viewBox"]) this.element.removeAttribute(name);
     host.replaceChildren(this.element);
     const drawn = new Map($$(".node", this.element).map((node) => [node.id, node]));
@@ -71,24 +80,63 @@ class Drawing {
     };
     element.onpointercancel = () => (drag = null);
     element.onwheel = (event) => {
-      // Until the graph has the focus, the plain wheel is left to scroll the page.
+      // The plain wheel always scrolls the page.
       const zooming = event.ctrlKey || event.metaKey;
-      if (!zooming && document.activeElement !== this.host) return;
+      if (!zooming && !event.shiftKey) return;
       event.preventDefault();
       const box = element.getBoundingClientRect();
       if (zooming) this.zoom(2 ** (-clamp(event.deltaY, -40, 40) / 120), event.clientX - box.x, event.clientY - box.y);
-      else this.move(-event.deltaX, -event.deltaY);
+      else this.move(0, -(event.deltaY || event.deltaX)); // Some browsers turn the wheel sideways under Shift.
     };
   }
 
   move(dx = 0, dy = 0) {
     const { view } = this;
-    view.x += dx;
-    view.y += dy;
+    view.x = this.inSight(view.x + dx, this.size.width, this.host.clientWidth);
+    view.y = this.inSight(view.y + dy, this.size.height, this.host.clientHeight);
     this.layer.setAttribute("transform", `translate(${view.x} ${view.y}) scale(${view.zoom})`);
     // Laying out the text of hundreds of nodes is most of a large page's time, so nodes out of sight lose theirs.
     const [top, bottom] = [-view.y / view.zoom - TALLEST_NODE, (innerHeight - view.y) / view.zoom + TALLEST_NODE];
     for (const [node, y] of this.heights) node.classList.toggle("far", y < top || y > bottom);
+    this.drawPins();
+  }
+
+  /** An offset at which the drawing still reaches the middle of its frame. */
+  inSight(offset, length, frame) {
+    return clamp(offset, frame / 2 - length * this.view.zoom, frame / 2);
+  }
+
+  /** Mark the selection and the origins, in a size that does not shrink with the drawing. */
+  pin(selected, origins) {
+    this.selected = this.nodes.get(selected);
+    this.pinned = [...origins.map((key) => [this.nodes.get(key), "origin", 5]), [this.selected, "selection", 9]];
+    this.drawPins();
+  }
+
+  drawPins() {
+    const pin = ([node, kind, r]) => {
+      const [cx, cy] = this.middleOf(node);
+      return svg("circle", { class: `pin ${kind}`, cx, cy, r });
+    };
+    const pinned = this.view.zoom < PINNED_BELOW ? this.pinned.filter(([node]) => node) : [];
+    this.pins.replaceChildren(...pinned.map(pin));
+  }
+
+  /** In the frame's own pixels. */
+  middleOf(element) {
+    const [box, frame] = [element, this.host].map((each) => each.getBoundingClientRect());
+    return [box.x + box.width / 2 - frame.x, box.y + box.height / 2 - frame.y];
+  }
+
+  /** Zoom about the selection while that is in the frame, so that it stays there. */
+  zoomStep(factor) {
+    const [x, y] = this.selected ? this.middleOf(this.selected) : [-1, -1];
+    if (x >= 0 && x <= this.host.clientWidth && y >= 0 && y <= this.host.clientHeight) this.zoom(factor, x, y);
+    else this.zoom(factor);
+  }
+
+  reset() {
+    this.zoom(READABLE_ZOOM / this.view.zoom);
   }
 
   zoom(factor, x = this.host.clientWidth / 2, y = this.host.clientHeight / 2) {
@@ -128,7 +176,7 @@ class Drawing {
     const pan = shifted && { ArrowLeft: [80, 0], ArrowRight: [-80, 0], ArrowUp: [0, 80], ArrowDown: [0, -80] }[key];
     const factor = { "+": 1.3, "=": 1.3, "-": 1 / 1.3 }[key];
     if (pan) this.move(...pan);
-    else if (factor) this.zoom(factor);
+    else if (factor) this.zoomStep(factor);
     else if (key === "0") this.fit();
     else return false;
     return true;

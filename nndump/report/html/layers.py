@@ -1,14 +1,19 @@
 """A graph's layers as things to select, and its drawing."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from itertools import chain
 
 from markupsafe import Markup
 
-from nndump.core import Graph, Layer, NndumpError, TensorInfo
+from nndump.analysis.graphdiff.outline import title
+from nndump.analysis.results import Finding
+from nndump.core import Graph, Layer, NndumpError, Port, TensorInfo
 from nndump.core.wording import count, unfused
-from nndump.report.drawing import RADIUS, drawn_layers, render
+from nndump.report.drawing import RADIUS, Mark, drawn_layers, render
 from nndump.report.html.parts import Facts, Item, filled
+from nndump.report.layer_summary import summary
 from nndump.report.terminal import printable
 
 LAYOUT_SECONDS = 20.0
@@ -39,11 +44,18 @@ def _item(graph: Graph, layer: Layer) -> Item:
         "key": layer_key(layer.id),
         "title": printable(layer.label),
         "backend": layer.backend,
+        "terms": printable(_search_terms(layer)),
         "inputs": [layer_key(port.layer) for port in layer.inputs],
         "groups": [group for group in groups if group[1]],
     }
     fused = {"note": "The optimizer merged this layer into a later one, so the device never stored its output."}
     return item | fused if layer.fused else item
+
+
+def _search_terms(layer: Layer) -> str:
+    """What a user may call the layer, beside its title."""
+    operator = layer.operator.name if layer.operator else ""
+    return " ".join(dict.fromkeys(filter(None, [title(layer), summary(layer), operator, layer.name])))
 
 
 def parameters(layer: Layer) -> Facts:
@@ -66,16 +78,38 @@ def _parameter(value: object) -> str:
     return f"{value:g}" if isinstance(value, float) else printable(value)
 
 
-def drawing(graph: Graph | None, focus: str) -> tuple[str, str]:
-    """SVG to put in the page, and a note on what it leaves out. With no SVG, the page lists the layers."""
+def with_missing_layers(graph: Graph | None, findings: Iterable[Finding]) -> tuple[Graph | None, dict[Layer, Layer]]:
+    """The graph with a stand-in where each missing layer belongs, and the stand-ins by the reference's layers."""
+    if graph is None:
+        return None, {}
+    layers, stand_ins = {layer.id: layer for layer in graph}, {}
+    for finding in findings:
+        lost = finding.layer and finding.layer.reference
+        if not lost or not finding.between or not all(layer.id in layers for layer in chain(*finding.between)):
+            continue
+        source, own = finding.between[0][0].id, Port(max(layers) + 1)
+        stand_in = replace(lost, id=own.layer, inputs=(Port(source),), guid=None, operator=None, backend=None)
+        layers[own.layer] = stand_ins[lost] = stand_in
+        for _, reader in finding.between:
+            inputs = tuple(own if port.layer == source else port for port in layers[reader.id].inputs)
+            layers[reader.id] = replace(layers[reader.id], inputs=inputs)
+    return (Graph(layers.values(), structure_only=graph.structure_only) if stand_ins else graph), stand_ins
+
+
+def drawing(graph: Graph | None, focus: str, missing: Mapping[int, str] | None = None) -> tuple[str, str]:
+    """SVG to put in the page, and a note on what it leaves out. With no SVG, the page lists the layers.
+
+    `missing` says what each stand-in stands for.
+    """
     if graph is None:
         return "", ""
     around, note = None, ""
     if len(drawn_layers(graph)) > MAX_DRAWN:
         around = next((layer.id for layer in graph if layer_key(layer.id) == focus), graph.layers[0].id)
-        note = f"Thinned for size: only the neighbours of one layer are drawn. Search finds all {len(graph):,}."
+        note = f"Thinned for size: only the neighbours of one layer are drawn. All {len(graph):,} are in the list."
+    marks = {layer_id: Mark(note=words, number="missing") for layer_id, words in (missing or {}).items()}
     try:
-        svg = render(graph, "svg", around=around, radius=4 * RADIUS, legend=(), timeout=LAYOUT_SECONDS).decode()
+        svg = render(graph, "svg", marks, around, radius=4 * RADIUS, legend=(), timeout=LAYOUT_SECONDS).decode()
     except NndumpError as error:
         return "", f"The {count(len(graph), 'layer')} are listed, not drawn: {str(error).partition(';')[0]}."
     # Graphviz has escaped all text in it.

@@ -1,5 +1,6 @@
 """The template, the styles, the scripts and the data, joined into one file."""
 
+from dataclasses import asdict
 from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
@@ -12,7 +13,7 @@ from nndump.report.terminal import printable
 
 _STYLES = ("page.css", "bench.css")
 _SCRIPTS = ("elements.js", "colors.js", "graph.js", "charts.js", "panel.js", "app.js")
-_FOR_SCRIPTS = ("items", "focus", "points", "graph_note", "note")
+_FOR_SCRIPTS = ("items", "focus", "points", "graph_note", "requests", "request")
 
 
 def render_page(page: Page, *, values: bool) -> str:
@@ -21,9 +22,10 @@ def render_page(page: Page, *, values: bool) -> str:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     networks = [{name: getattr(bench, name) for name in _FOR_SCRIPTS} for bench in page.benches]
+    faults = [asdict(target) for target in page.faults]
     return environment.from_string(_source("page.html")).render(
         page=page,
-        data={"networks": networks, "first": page.first, "chart": page.chart, "levels": LEVELS},
+        data={"networks": networks, "first": page.first, "faults": faults, "chart": page.chart, "levels": LEVELS},
         styles=Markup(_source(*_STYLES)),
         scripts=Markup(_source(*_SCRIPTS)),
         values=values,

@@ -85,7 +85,7 @@ function worstElements(rows) {
   return html("figure", { class: "worst" }, html("h4", {}, "Worst elements"), table);
 }
 
-function detailView(detail) {
+function detailView({ detail, tone }) {
   const errors = () => [channelChart(detail.bars), histogram(detail.histogram), worstElements(detail.worst)];
   const marked = (level) => [detail.reference, detail.candidate].some((map) => bytes(map.levels).includes(level));
   return [
@@ -94,7 +94,7 @@ function detailView(detail) {
       { class: "thirds" },
       heatmap("Reference", detail.reference, "value", detail),
       heatmap("Candidate", detail.candidate, "value", detail),
-      heatmap("Error", detail.error, "signed", detail),
+      heatmap("Error", detail.error, passes(tone) ? "calmSigned" : "signed", detail),
     ),
     html(
       "p",
@@ -113,36 +113,58 @@ function factList(rows, kind) {
 }
 
 /** For a layer with no values of its own: the output at which its error was seen. */
-function symptom(output) {
-  const view = output.views[output.view];
+function symptom(output, view) {
   const title = html("h3", {}, html("small", {}, "Seen at "), output.title);
-  const header = html("header", {}, title, pill(view.verdict), html("span", { class: "aside" }, view.label));
-  const body = [factList(view.figures, "figures"), view.detail && detailView(view.detail)];
-  return html("div", { class: "symptom" }, header, body);
+  const body = [factList(view.figures, "figures"), view.detail && detailView(view)];
+  return html("div", { class: "symptom" }, html("header", {}, title, pill(view.status, view.tone)), body);
 }
 
-function panelFor(item, viewIndex, showView, output) {
-  const views = item.views ?? [];
-  const view = views[viewIndex];
-  const options = views.map((each, at) => html("option", { selected: at === viewIndex ? "" : null }, each.label));
-  const chooser = { id: "view", "aria-label": "Values shown", change: (event) => showView(event.target.selectedIndex) };
+/** How the selection stands, in a word or two. */
+function statusPills(item, view) {
+  const origin = { origin: item.missing ? "missing" : "origin", suspect: "possible origin" }[item.state];
+  if (origin) return [pill(origin, "different"), item.inferred && pill("inferred, not measured", "unmeasured")];
+  if (view) return [pill(view.status, view.tone)];
+  return DATA.chart === "error" ? [pill("not measured", "unmeasured")] : [];
+}
+
+/** Why there are no figures. */
+function absence(item, requests) {
+  if (item.views?.length) {
+    const labels = requests.filter(([number]) => viewsIn(item, number).length).map(([, label]) => label);
+    return `The page has no figures for it in this request, only in: ${labels.join(", ")}.`;
+  }
+  return item.state === "after" && `It comes after ${item.after}, so it probably holds that error.`;
+}
+
+/** `options` are [value, label]. With only one there is nothing to choose. */
+function chooser(id, label, options, chosen, choose) {
+  if (options.length < 2) return options.map(([, words]) => html("span", { class: "aside" }, words));
+  const option = ([value, words]) => html("option", { selected: value === chosen ? "" : null }, words);
+  const change = (event) => choose(options[event.target.selectedIndex][0]);
+  return html("select", { id, "aria-label": label, change }, options.map(option));
+}
+
+/** `shown` is the state: the request and the output slot. `choose` changes either. */
+function panelFor(item, output, requests, shown, choose) {
+  const views = viewsIn(item, shown.request);
+  const view = views.find((each) => each.slot === shown.slot) ?? views[0];
+  const [seen] = view?.detail ? [] : viewsIn(output, shown.request);
+  const slots = views.length > 1 || view?.slot ? views.map(({ slot }) => [slot, `Output ${slot}`]) : [];
   const figures = [...(view?.figures ?? []), ...(item.figures ?? [])];
+  const choices = [
+    chooser("slot", "Output", slots, view?.slot, (slot) => choose({ slot })),
+    chooser("request", "Request", requests, shown.request, (request) => choose({ request })),
+  ];
   return [
-    html(
-      "header",
-      {},
-      html("h3", {}, item.title),
-      item.state === "origin" ? html("span", { class: "pill different" }, "origin") : view && pill(view.verdict),
-      views.length > 1 ? html("select", chooser, options) : view && html("span", { class: "aside" }, view.label),
-    ),
+    html("header", {}, html("h3", {}, item.title), statusPills(item, view), html("span", { class: "choices" }, choices)),
     figures.length > 0 && factList(figures, "figures"),
-    [item.note, ...(view?.notes ?? [])].filter(Boolean).map(note),
-    view?.detail && detailView(view.detail),
+    [item.note, ...(view?.notes ?? [absence(item, requests)])].filter(Boolean).map(note),
+    view?.detail && detailView(view),
     html(
       "div",
       { class: "groups" },
       (item.groups ?? []).map(([title, rows]) => html("div", {}, html("h4", {}, title), factList(rows, "facts"))),
     ),
-    output && !view?.detail && symptom(output),
+    seen && symptom(output, seen),
   ];
 }

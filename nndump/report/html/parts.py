@@ -19,7 +19,7 @@ class Target:
 
     network: int  # An index into `Page.benches`.
     key: str
-    view: int | None = None
+    request: int | None = None  # None keeps the one that is shown.
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Claim:
 
     layer: Cell | None
     rest: str  # Of the sentence that starts with the layer's name.
-    cause: str
+    cause: str = ""
     proof: str = ""
     candidates: Sequence["Claim"] = ()
 
@@ -77,7 +77,8 @@ class Bench:
     points: Sequence[Item] = ()  # Of the chart.
     drawing: str = ""  # SVG.
     graph_note: str = ""
-    note: str = ""
+    requests: Sequence[tuple[int, str]] = ()  # Those to choose from, with their labels.
+    request: int | None = None  # The one on which the page opens.
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,10 @@ class Page:
     first: int = 0  # The bench on which the page opens.
     sections: Sequence[Section] = ()
     warnings: Sequence[str] = ()
+    basis: Sequence[tuple[str, str]] = ()  # What was measured, what was inferred and what to do next.
+    obstacles: Sequence[str] = ()  # The warnings that stand in the way of a pass.
+    faults: Sequence[Target] = ()  # What `f` goes through.
+    next_step: tuple[str, str] | None = None  # Its purpose, and the command.
 
 
 def figure(value: float | None, digits: int = 3) -> str:

@@ -1,6 +1,7 @@
 """A profile's figures: on the layers, as tables, and as a page of its own."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from nndump.analysis.placing import timed_layer
 from nndump.analysis.timing.results import Change, GroupTime, LayerTime, Spread, Timing
@@ -18,7 +19,16 @@ from nndump.report.html.parts import (
     for_script,
 )
 from nndump.report.profile.figures import amount, duration, percent
-from nndump.report.profile.findings import basis, change_in_words, derived_figures, distinct_label, findings, headline
+from nndump.report.profile.findings import (
+    DEBUG_LAYERS,
+    basis,
+    change_in_words,
+    derived_figures,
+    distinct_label,
+    findings,
+    headline,
+    slowest_layer,
+)
 from nndump.report.profile.tables import layer_note, whole
 from nndump.report.terminal import printable
 
@@ -60,8 +70,11 @@ def timing_section(timing: Timing, name: str, title: str, network: int, keys: di
     columns = ("Layer", "Backend", "Output", f">{own}", ">Range", ">Share", ">MACs", ">Weight bytes", ">Output bytes")
     groups = {"type": timing.types, "backend": timing.backends, "kernel": timing.kernels}
     counters = [[each.name, f"{each.value:,.12g}", each.unit] for each in timing.counters]
+    by_layer = Listing.of("By layer", (*columns, "Note"), rows)
+    if any(row.role == "debug" for row in timing.layers):
+        by_layer = replace(by_layer, note=f"{DEBUG_LAYERS} {by_layer.note}")
     listings = [
-        Listing.of("By layer", (*columns, "Note"), rows),
+        by_layer,
         *(_groups(f"By {noun}", noun.title(), group, timing) for noun, group in groups.items()),
         _groups("Around compute", "Kind", timing.overhead if timing.timed else (), timing),
         Listing.of("Counters", ("Counter", f">{own}", "Unit"), counters),
@@ -112,7 +125,7 @@ def profile_page(timing: Timing) -> Page:
         }
         items.setdefault(key, blank)["figures"] = _figures(row, timing)
         if row.role == "debug":
-            items[key]["note"] = "Arm NN's debug option added this layer, to print the values of the one before it."
+            items[key] |= {"note": DEBUG_LAYERS, "near": keys.get(row.index - 1)}
     points = [
         {
             "key": keys[row.index],
@@ -125,7 +138,7 @@ def profile_page(timing: Timing) -> Page:
     ]
     benches = []
     if timing.layers:
-        focus = keys[min(timing.ranked, key=lambda row: row.role == "debug").index]
+        focus = keys[(slowest_layer(timing) or timing.ranked[0]).index]
         benches = [Bench("", list(items.values()), focus, points, *drawing(timing.graph, focus))]
     against = timing.against
     failed, incomplete = bool(against and against.failed), timing.incomplete or bool(against and against.incomplete)

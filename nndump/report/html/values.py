@@ -16,6 +16,8 @@ FULL_CELLS = 16_384
 SHARED_CELLS = 260_000
 MAX_FULL = 8
 MAX_DETAILS = 640
+SPARE_CELLS = 130_000
+MAX_SPARE = 160
 
 
 @dataclass(frozen=True)
@@ -27,18 +29,21 @@ class Wanted:
     rank: int  # The lowest are kept longest, and 0 is drawn in full.
     channel_axis: int = -1
     step: float | None = None
+    spare: bool = False  # A layer in another request than the one that the page opens on.
 
 
 def add_details(wanted: Sequence[Wanted]) -> list[str]:
     """Give each view its `detail`, or a note on why it has none. Returns what could not be read."""
-    ranked = sorted(range(len(wanted)), key=lambda index: wanted[index].rank)
-    shared = min(FULL_CELLS, SHARED_CELLS // max(1, min(len(wanted), MAX_DETAILS)))
-    cells = dict.fromkeys(ranked[:MAX_DETAILS], shared)
+    by_rank = sorted(range(len(wanted)), key=lambda index: wanted[index].rank)
+    ranked = [index for index in by_rank if not wanted[index].spare]
+    cells = _shared_out(ranked[:MAX_DETAILS], SHARED_CELLS)
+    cells |= _shared_out([index for index in by_rank if wanted[index].spare][:MAX_SPARE], SPARE_CELLS)
     cells |= {index: FULL_CELLS for index in ranked[:MAX_FULL] if wanted[index].rank == 0}
     problems = []
     for index, each in enumerate(wanted):
         if index not in cells:
-            each.view["notes"].append(f"Thinned for size: the page keeps the values of {MAX_DETAILS} tensors only.")
+            kept = "most layers' values for one request" if each.spare else f"the values of {MAX_DETAILS} tensors"
+            each.view["notes"].append(f"Thinned for size: the page keeps {kept} only.")
             continue
         try:
             _add_detail(each, cells[index])
@@ -46,6 +51,10 @@ def add_details(wanted: Sequence[Wanted]) -> list[str]:
             each.view["notes"].append(f"The values could not be read: {error}")
             problems.append(str(error))
     return problems
+
+
+def _shared_out(indices: Sequence[int], budget: int) -> dict[int, int]:
+    return dict.fromkeys(indices, min(FULL_CELLS, budget // max(1, len(indices))))
 
 
 def _add_detail(wanted: Wanted, cells: int) -> None:

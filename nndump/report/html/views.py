@@ -1,45 +1,71 @@
 """What was measured at a layer or a tensor, for the panel."""
 
 import math
+from collections.abc import Iterator
 
-from nndump.analysis.placing import in_steps, relative
-from nndump.analysis.results import LayerResult, TensorResult
-from nndump.core import Array, FloatArray, StoredTensor
+from nndump.analysis.placing import in_steps, relative, tensor_error
+from nndump.analysis.results import LayerResult, TensorResult, Verdict
+from nndump.core import Array, FloatArray, Layer, StoredTensor
 from nndump.core.wording import count
-from nndump.report.html.parts import Item, figure, filled, percent
+from nndump.report.comparison_words import inheritance, layer_status
+from nndump.report.html.parts import Item, figure, filled, for_script, percent
+from nndump.report.terminal import printable
 
 
-def request_label(number: int | None) -> str:
-    return "" if number is None else f"Request {number}"
-
-
-def layer_view(layer: LayerResult, several_outputs: bool) -> Item:
+def layer_view(row: LayerResult, layer: Layer | None) -> Item:
     def error(value: float | None) -> str:
-        steps = in_steps(value, layer.step)
+        steps = in_steps(value, row.step)
         amount = figure(value) if steps is None else _steps(steps)
         if value is not None and not math.isfinite(value):
             return "not finite"
-        return f"{amount} ({percent(relative(value, layer))})" if value else figure(value)
+        return f"{amount} ({percent(relative(value, row))})" if value else figure(value)
 
-    slot = f"output {layer.slot}" if several_outputs else ""
+    shares = {"local": row.local_error, "accumulated": row.accumulated_error, "band": row.band}
+    held = row.local_error if row.accumulated_error is None else row.accumulated_error
     return {
-        "label": ", ".join(filter(None, [request_label(layer.request), slot])),
-        "verdict": layer.verdict,
+        "request": row.request,
+        "slot": row.slot,
+        "status": printable(layer_status(row)),
+        "tone": Verdict.DIFFERENT if row.inherits_from else row.verdict,
+        "error": for_script(relative(held, row)),
+        **{name: for_script(relative(value, row)) for name, value in shares.items()},
         "figures": filled(
-            ("Local error, RMS", error(layer.local_error)),
-            ("Noise band", error(layer.band)),
-            ("Accumulated error, RMS", error(layer.accumulated_error)),
+            ("Local error, RMS", error(row.local_error)),
+            ("Noise band", error(row.band)),
+            ("Accumulated error, RMS", error(row.accumulated_error)),
         ),
-        "notes": [],
+        "notes": list(_layer_notes(row, layer)),
     }
 
 
+def _layer_notes(row: LayerResult, layer: Layer | None) -> Iterator[str]:
+    if row.inherits_from and row.local_error is not None:
+        heir = printable(inheritance(row.inherits_from))
+        if row.verdict is Verdict.DIFFERENT:
+            yield f"It has a fault of its own, and also {heir}."
+        else:
+            yield f"Its output follows from its inputs. The error is what it {heir}."
+    if row.clipped and layer:
+        low, high = layer.outputs[row.slot].real_range
+        yield (
+            f"The reference is clipped: {count(row.clipped, 'value')} outside this layer's quantized range, "
+            f"{low:.4g} to {high:.4g}, had to be moved into it, for the figures and for the picture."
+        )
+
+
 def tensor_view(tensor: TensorResult) -> Item:
+    notes = [f"Note: {tensor.note.rstrip('.')}."] if tensor.note else []
+    if tensor.clipped:
+        notes.append(f"For the figures, {count(tensor.clipped, 'value')} had to be clipped to the quantized range.")
     return {
-        "label": request_label(tensor.request),
-        "verdict": tensor.verdict,
+        "request": tensor.request,
+        "slot": 0,
+        "status": tensor.verdict,
+        "tone": tensor.verdict,
+        "error": (error := for_script(tensor_error(tensor))),
+        "accumulated": error,
         "figures": filled(*tensor_figures(tensor).items()),
-        "notes": [f"Note: {tensor.note.rstrip('.')}."] if tensor.note else [],
+        "notes": notes,
     }
 
 

@@ -8,6 +8,9 @@ from nndump.core.wording import count, some
 from nndump.report.profile.figures import amount, duration, percent, size
 from nndump.report.profile.tables import short
 
+DEBUG_LAYERS = (
+    "Debug layers are no part of the model: Arm NN's debug option adds one after each layer to print its values."
+)
 _FIGURES = {
     "idle_cycles": "idle cycles",
     "active_share": "NPU active",
@@ -101,9 +104,13 @@ def _processors(timing: Timing) -> Iterator[str]:
         yield f"The figures below are the CPU's: it spent {spent} in the operators that call the NPU."
 
 
+def slowest_layer(timing: Timing) -> LayerTime | None:
+    """A Debug layer is no part of the network, and has a sentence of its own."""
+    return next((layer for layer in timing.ranked if layer.role != "debug"), None)
+
+
 def _slowest(timing: Timing) -> Iterator[str]:
-    # A Debug layer is no part of the network, and has a sentence of its own.
-    slowest = next((layer for layer in timing.ranked if layer.role != "debug"), None)
+    slowest = slowest_layer(timing)
     if slowest and slowest.time and slowest.share and not (timing.leads_with_npu and len(timing.layers) == 1):
         name = "the wait for the GPU" if slowest.role == "wait" else distinct_label(slowest, timing)
         shape = f" Its output is {TensorInfo(slowest.shape).shape_text}." if slowest.shape else ""
@@ -123,10 +130,7 @@ def _overhead(timing: Timing) -> Iterator[str]:
         yield f"Around compute: {', '.join(costs)}."
     if debug := [layer.time.median for layer in timing.layers if layer.role == "debug" and layer.time]:
         rest = duration(timing.sum_of_medians - sum(debug), unit)
-        yield (
-            "Debug layers are no part of the model: Arm NN's debug option adds one after each layer to print its "
-            f"values. The other layers take {rest}; profile without that option for true times."
-        )
+        yield (f"{DEBUG_LAYERS} The other layers take {rest}; profile without that option for true times.")
     if timing.waiting and all(layer.role != "wait" for layer in timing.layers):
         kernels, waiting = duration(timing.kernel_time, unit), duration(timing.waiting, unit)
         yield f"Kernel time is {kernels}. Copies spend {waiting} waiting for the GPU, which is not counted again."
