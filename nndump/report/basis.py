@@ -12,8 +12,9 @@ def basis(result: NetworkResult, comparison: Comparison) -> Rows:
     """Each row is a label and its sentences. Two bare tensors need none."""
     if not result.candidate:
         return []
-    rows = [("Measured", _measured(result)), ("Inferred", _inferred(result))]
-    rows += [("Backend", _backend(result.backend) if result.backend else ""), *device_rows(comparison)]
+    measured = _measured(result)
+    rows = [("Measured", measured), ("Inferred", _inferred(result))]
+    rows += [("Backend", _backend(result.backend) if result.backend and measured else ""), *device_rows(comparison)]
     return [(label, words) for label, words in rows if words]
 
 
