@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,7 @@ from pathlib import Path
 from nndump.capture.problems import reported
 from nndump.capture.tensor_names import TensorNames
 from nndump.core import NndumpError, Port, Problem, Request, StoredTensor, Tensor, TensorInfo
+from nndump.core.capture import output_numbers
 from nndump.core.wording import count
 from nndump.formats.hints import merged_info
 from nndump.formats.profiles.ethosu_tensors import split_bytes
@@ -110,14 +111,22 @@ class Placing:
             # Keras calls a model's first input `input_1`, and a layer may be called `dense_out_2`.
             named = [stored for stored in numbered if self._names.named(stored.name)]
             as_named = len(named) == len(numbered)
+            by_name = [stored for stored in named if as_named or not _ROLE.fullmatch(stored.name)]
+            first = 1 if sorted(numbered.values()) == list(range(1, len(self._ports[role]) + 1)) else 0
+            numbered = {stored: index - first for stored, index in numbered.items() if stored not in by_name}
+            if role == "Output":
+                self._follow_sizes({index: stored for stored, index in numbered.items()})
             for stored, index in numbered.items():
-                if stored in named and (as_named or not _ROLE.fullmatch(stored.name)):
-                    continue
-                rest.append(stored)
-                first = 1 if sorted(numbered.values()) == list(range(1, len(self._ports[role]) + 1)) else 0
                 with reported(self.problems, stored.path or Path(stored.name)):
-                    self._bind(role, index - first, stored)
+                    self._bind(role, index, stored)
+            rest += numbered
         return [stored for stored in tensors if stored not in rest]
+
+    def _follow_sizes(self, files: Mapping[int, StoredTensor]) -> None:
+        """Outputs in another order keep their numbers, so that it is found, and take the types of what they hold."""
+        ports = self._ports["Output"]
+        numbers = output_numbers(files, len(ports), lambda number, at: _fits(files[number], self.graph.info(ports[at])))
+        self._ports["Output"] = [ports[index] for index in sorted(numbers, key=numbers.__getitem__)]
 
     def _bind(self, role: str, index: int, stored: StoredTensor) -> None:
         ports, held = self._ports[role], self._held(role)

@@ -1,6 +1,6 @@
 """What a dump directory holds. Tensor values are read only when asked for."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -46,6 +46,22 @@ class Request:
     @property
     def warmup(self) -> bool:
         return self.number == 0
+
+
+def output_numbers(given: Collection[int], outputs: int, fits: Callable[[int, int], bool]) -> dict[int, int]:
+    """For each output of a model, the number that it was given: its own, unless only another order fits the sizes.
+
+    `fits` takes a given number and an output's index.
+    """
+    own = {index: index for index in range(outputs)}
+    astray = [number for number in own if number in given and not fits(number, number)]
+    found: dict[int, int] = {}
+    for index in astray:
+        fitting = (number for number in astray if number not in found.values() and fits(number, index))
+        if (number := next(fitting, None)) is None:
+            return own
+        found[index] = number
+    return own | found
 
 
 @dataclass(frozen=True, eq=False)

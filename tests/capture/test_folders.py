@@ -278,3 +278,28 @@ def test_run_takes_the_inputs_of_a_folder(tmp_path, case):
     nndump.run(case.float32.model, tmp_path / "device", tmp_path / "host")
     result = nndump.diff(tmp_path / "host", tmp_path / "device", model=case.float32.model)
     assert (result.verdict.exit_code, {row.request for row in result.tensors}) == (0, {1, 2})
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".bin"])
+@pytest.mark.parametrize("order", [(1, 0, 2), (2, 1, 0), (1, 2, 0), (2, 0, 1)])
+def test_outputs_under_other_numbers_are_one_finding(tmp_path, order, suffix):
+    """Two of the outputs have one size, so only their values tell them apart."""
+    net = Builder(1)
+    x = net.input(1, 6, 6, 3)
+    model = net.save(tmp_path / "m.tflite", net.conv(x, 2), net.conv(x, 2), net.conv(x, 3), precision="int8")
+    (values,) = net.inputs("int8")
+    outputs = litert(model, [values])
+    for name, held in (("good", range(3)), ("other", order)):
+        arrays = {f"output{number}": outputs[index] for number, index in enumerate(held)}
+        save(tmp_path / name, {"input0": values, **arrays}, suffix)
+    moves = ", ".join(f"Output{number} holds output {index}" for number, index in enumerate(order) if number != index)
+    checked = nndump.check(tmp_path / "other", model=model)
+    for result in (checked, nndump.diff(tmp_path / "good", tmp_path / "other", model=model)):
+        (finding,) = result.findings
+        assert (finding.cause, finding.evidence) == ("output_order", f"outputs are in another order: {moves}")
+
+
+def test_another_order_hides_no_fault(tmp_path, case):
+    arrays = renamed(request(case, case.int8, bad=True), "input0", "output1", "output0")
+    findings = nndump.check(save(tmp_path, arrays), model=case.int8.model).findings
+    assert [finding.cause == "output_order" for finding in findings] == [True, False]

@@ -33,7 +33,14 @@ def find_mixup(seen: Observation, trial: Trial, earlier: list[Trial]) -> Finding
     sources = {port: next((other for other in wrong if _holds(trial, port, other)), None) for port in wrong}
     if set(sources.values()) != set(wrong):
         return None
-    moves = tuple((index_of[port], index_of[source]) for port, source in sources.items() if source)
+    return other_order(seen, {index_of[port]: index_of[source] for port, source in sources.items() if source})
+
+
+def other_order(seen: Observation, sources: Mapping[int, int]) -> Finding | None:
+    """What the outputs' sizes show, together with `sources`: for an output, the one whose values it holds."""
+    held = sorted((number, sources.get(index, index)) for index, number in seen.numbers.items())
+    if not (moves := tuple((number, source) for number, source in held if number != source)):
+        return None
     listed = ", ".join(f"Output{index} holds output {source}" for index, source in moves)
     return Finding(Cause.OUTPUT_ORDER, f"outputs are in another order: {listed}", fault=FaultId("output_order", moves))
 

@@ -30,7 +30,7 @@ from nndump.analysis.locate import non_finite
 from nndump.analysis.locate.backend import choose_backend
 from nndump.analysis.locate.explain import explain_failure, find_hidden_fault, outputs_among
 from nndump.analysis.locate.impact import Impact
-from nndump.analysis.locate.mixups import find_mixup
+from nndump.analysis.locate.mixups import find_mixup, other_order
 from nndump.analysis.locate.search import Budget
 from nndump.analysis.locate.segments import Segment, stored_info
 from nndump.analysis.locate.state import State, follow_state
@@ -246,15 +246,16 @@ class _Surveyor:
 
     def _measure_outputs(self, seen: Observation, unchecked: Container[int]) -> None:
         request = seen.request
+        mixup = None
         if whole := seen.output_trial:
-            if whole.wrong and (mixup := find_mixup(seen, whole, self.earlier)):
-                first = self.mixups.get(mixup.cause, mixup)
-                self.mixups[mixup.cause] = replace(first, requests=(*first.requests, request.number))
-            else:
+            if not (whole.wrong and (mixup := find_mixup(seen, whole, self.earlier))):
                 self._note(whole, request, logged=False, follows_log=seen.follows_log(whole))
             self.earlier = [whole, *self.earlier[-1:]] if whole.wrong else [whole]
+        if mixup := mixup or other_order(seen, {}):
+            first = self.mixups.get(mixup.cause, mixup)
+            self.mixups[mixup.cause] = replace(first, requests=(*first.requests, request.number))
         for index in range(len(self.graph.outputs)):
-            measured = replace(self._output(seen, index, unchecked), rule=REPLAY, candidate=request.outputs.get(index))
+            measured = replace(self._output(seen, index, unchecked), rule=REPLAY, candidate=seen.stored(index))
             self.outputs[TensorKey(request.number, Role.OUTPUT, index)] = measured
 
     def _output(self, seen: Observation, index: int, unchecked: Container[int]) -> Measured:

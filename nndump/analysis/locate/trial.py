@@ -25,6 +25,7 @@ from nndump.core import (
     StoredTensor,
     TensorInfo,
 )
+from nndump.core.capture import output_numbers
 from nndump.core.wording import bracketed
 from nndump.replay.arithmetic import AnyBackend, Arithmetic
 from nndump.replay.executor import Replay, replay
@@ -237,9 +238,18 @@ class Observation:
         return any(lost(tensor.values).any() for tensor in self.inputs.values())
 
     @cached_property
+    def numbers(self) -> dict[int, int]:
+        """For each output, its number in the request. A folder's files may be in another order."""
+        given, wanted = self.request.outputs, self.graph.bound_infos("Output")
+        return output_numbers(given, len(wanted), lambda number, index: given[number].info.size == wanted[index].size)
+
+    def stored(self, index: int) -> StoredTensor | None:
+        return self.request.outputs.get(self.numbers[index])
+
+    @cached_property
     def outputs(self) -> dict[int, ObservedTensor]:
         ports = enumerate(layer.inputs[0] for layer in self.graph.outputs)
-        return {index: tensor for index, port in ports if (tensor := self._read(self.request.outputs.get(index), port))}
+        return {index: tensor for index, port in ports if (tensor := self._read(self.stored(index), port))}
 
     @cached_property
     def logged(self) -> dict[Port, ObservedTensor]:
