@@ -112,3 +112,36 @@ def test_a_damaged_line_in_a_dot_is_named(cli, tmp_path):
     lines = (SAMPLES / "int8/0_networkgraph.dot").read_bytes().splitlines(keepends=True)
     (tmp_path / "a.dot").write_bytes(b"".join([*lines[:9], b"12 [la\0\xff\n", *lines[9:]]))
     assert "a.dot, line 10: cannot be read: it is neither" in cli("show", tmp_path / "a.dot").stderr
+
+
+SAVERS = {
+    "output0.npy": np.save,
+    "output0.npz": lambda path, values: np.savez_compressed(path, output0=values),
+    "output0.bin": lambda path, values: values.tofile(path),
+    "output0.csv": lambda path, values: np.savetxt(path, values, "%d", ",", header="a,b,c", comments=""),
+    "output0.json": lambda path, values: path.write_text(str(values.tolist())),
+}
+
+
+@pytest.mark.filterwarnings("ignore::nndump.NndumpWarning", "error::RuntimeWarning")
+@pytest.mark.parametrize("name", SAVERS)
+def test_a_mutated_tensor_file_passes_only_with_its_values(small, tmp_path, name):
+    model, directory = small
+    request = nndump.open(directory).networks[0].requests[0]
+    path, right = tmp_path / "plain" / name, request.outputs[0].load().data
+    path.parent.mkdir()
+    np.save(path.parent / "input0.npy", request.inputs[0].load())
+    SAVERS[name](path, right)
+    assert nndump.check(path.parent, model=model).verdict == "same"
+    whole, choose, stopped = path.read_bytes(), random.Random(name), 0
+    for _ in range(50):
+        data, at = bytearray(whole), choose.randrange(len(whole))
+        data[at : at + choose.choice((0, 1, 4, len(whole)))] = choose.choice([b"", choose.randbytes(1), *ODD_WORDS])
+        path.write_bytes(data)
+        result = nndump.check(path.parent, model=model, budget=0)
+        if result.verdict == "same":
+            assert result.tensors[0].candidate.load().real.tolist() == request.outputs[0].load().real.tolist(), data
+        elif result.verdict == "incomplete":
+            assert any("utput0" in warning for warning in result.warnings), data
+            stopped += 1
+    assert stopped > 5
