@@ -30,8 +30,11 @@ def find_mixup(seen: Observation, trial: Trial, earlier: list[Trial]) -> Finding
             names = ", ".join(f"Output{index_of[port]}" for port in wrong)
             evidence = f"an earlier request's result is still in {names}, though the input changed"
             return Finding(Cause.STALE, evidence, fault=FaultId("stale", tuple(index_of[port] for port in wrong)))
-    sources = {port: next((other for other in wrong if _holds(trial, port, other)), None) for port in wrong}
-    if set(sources.values()) != set(wrong):
+    # An output with a wide band, such as a detector's classes, may hold another's values and still be inside it.
+    inside = [other for other in trial.targets if other not in wrong]
+    moved = wrong + [b for b in inside if any(_holds(trial, a, b) and _holds(trial, b, a) for a in wrong)]
+    sources = {port: next((other for other in moved if _holds(trial, port, other)), None) for port in moved}
+    if set(sources.values()) != set(moved):
         return None
     return other_order(seen, {index_of[port]: index_of[source] for port, source in sources.items() if source})
 
