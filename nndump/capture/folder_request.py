@@ -103,7 +103,7 @@ class Placing:
 
     def _place_numbered(self, tensors: Sequence[StoredTensor]) -> list[StoredTensor]:
         """Place `input0` and `output1`, and return the others."""
-        rest = []
+        rest: list[StoredTensor] = []
         for role in _ROLES:
             roles = {stored: parse_role(stored.name) for stored in tensors}
             indices = {stored: said.index for stored, said in roles.items() if said and said.role == role}
