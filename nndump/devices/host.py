@@ -9,8 +9,10 @@ from nndump.core import Layer, NndumpError, Port, Tensor
 from nndump.devices import litert
 from nndump.devices.base import DEFAULT_TIMEOUT, Options, Placement, Refusal, Run, SetupError, Where, read_model
 from nndump.devices.borrowing import lacking
-from nndump.replay.executor import Replay, input_ports, replay
+from nndump.replay.exact import backend_named, builds
+from nndump.replay.executor import Replay, as_declared, input_ports, replay
 from nndump.replay.layers import KERNELS
+from nndump.replay.steps import StepReplay
 
 Timer = Callable[[Layer], AbstractContextManager[object]]
 """Gives a context to enter while a layer is computed."""
@@ -25,7 +27,7 @@ def open_host(argument: str, given: Mapping[str, str]) -> "Host":
         raise SetupError(f"replay:{argument}: is not a device; give replay alone.")
     options = Options("replay", given)
     options.refuse_rest()
-    return Host(options.backend)
+    return Host(backend_named(options.backend))
 
 
 class Host:
@@ -47,7 +49,7 @@ class Host:
     def load(self, model: Path) -> "HostModel":
         if self._model is None or self._model.graph is not read_model(model):
             self.close()
-            self._model = HostModel(model)
+            self._model = HostModel(model, self.backend)
         return self._model
 
     def close(self) -> None:
@@ -56,11 +58,13 @@ class Host:
 
 
 class HostModel:
-    """One model, read once."""
+    """One model, read once. With a `backend`, its quantized layers are computed as that one's Arm build does."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, backend: str | None = None) -> None:
         self.path = path
         self.graph = read_model(path)
+        self._exact = next(iter(builds(self.graph, backend)), None) if backend else None
+        self._in_steps = StepReplay(self.graph)
         self.fallback: str | None = None  # Why LiteRT is in use.
         self._litert: litert.LiteRt | None = None
 
@@ -87,7 +91,10 @@ class HostModel:
         result = Replay(unsupported={layer.id: f"replay has no {layer.type} layer" for layer in lacking(self.graph)})
         if not self._blocking(result, wanted):
             given = input_ports(self.graph, {index: tensor.real for index, tensor in enumerate(inputs)})
-            result = replay(timed(), given)
+            if layers:
+                result = replay(timed(), given, self._exact.expected() if self._exact else as_declared)
+            else:
+                result = self._in_steps.replay(timed(), given, wanted, self._exact)
         if blocking := self._blocking(result, wanted):
             self._fall_back(f"{blocking.label} cannot be replayed: {result.unsupported[blocking.id]}")
             return None

@@ -3,17 +3,21 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from itertools import chain
 
 import numpy as np
 
 from nndump.analysis import thresholds
 from nndump.analysis.evidence import Backend, Known
-from nndump.analysis.locate.trial import Observation, Trial
-from nndump.analysis.tensors.metrics import Mask
-from nndump.core import Graph, Network, Request
-from nndump.replay.arithmetic import AnyBackend, Arithmetic
+from nndump.analysis.locate.segments import ObservedTensor, cut
+from nndump.analysis.locate.trial import Observation
+from nndump.analysis.tensors.metrics import Mask, absolute_error
+from nndump.core import FloatArray, Graph, Network, Request
+from nndump.replay.arithmetic import Arithmetic
 from nndump.replay.exact import ARM_NN, BACKENDS, LITERT, Exact, builds
 from nndump.replay.state import kept
+from nndump.replay.steps import StepReplay
 
 _FITTED = 8  # Requests by which builds are told apart. One with few outputs may equal several by chance.
 _FALLBACKS = ("CpuRef", "reference", "builtin")  # They take what a faster backend leaves.
@@ -73,46 +77,43 @@ class _Fitting:
         telling = sorted(requests, key=lambda request: (request.warmup, not request.layers))[:_FITTED]
         logged = [request for request in telling if request.layers]
         self._seen = [Observation(graph, request) for request in logged[:1] or telling]
-        self._misses: dict[tuple[str, int], list[Mask]] = {}
+        self._steps = StepReplay(graph)
+        self._first = cache(lambda build: [miss for seen in self._seen[:1] for miss in self._misses(seen, build)])
+        self._matches = cache(self._matches_throughout)
 
     def closest(self, possible: Sequence[Exact]) -> Exact:
         """The first build that matches throughout, or else the one that misses fewest values of the first request."""
-        for build in possible:
-            if not any(miss.any() for miss in self._all_misses(build)):
-                return build
-        return min(possible, key=lambda build: sum(map(np.count_nonzero, self._in_request(build, 0))))
+        matching = next(filter(self._matches, possible), None)
+        return matching or min(possible, key=lambda build: sum(map(np.count_nonzero, self._first(build))))
 
     def is_convincing(self, build: Exact) -> bool:
         """Whether it matches, or comes so near that a fault must be in the way, and not another arithmetic."""
-        own = self._in_request(build, 0) if self._seen else []
-        if not own:
-            return False
-        if not any(miss.any() for miss in self._all_misses(build)):
+        own = self._first(build)
+        whole = sum(not miss.any() for miss in own)
+        if self._matches(build) or (len(own) > 1 and whole > thresholds.MATCHING_TENSORS * len(own)):
             return True
-        if len(own) > 1 and sum(not miss.any() for miss in own) > thresholds.MATCHING_TENSORS * len(own):
-            return True
-        rounded = self._in_request(AnyBackend(), 0)
-        if len(rounded) != len(own):  # An index that rounds otherwise can stop one of the replays.
-            return False
-        pairs = list(zip(own, rounded, strict=True))
+        pairs = list(zip(own, self._first(None), strict=True))
         gained = sum(np.count_nonzero(plain & ~miss) for miss, plain in pairs)
         lost = sum(np.count_nonzero(miss & ~plain) for miss, plain in pairs)
         return bool(gained >= thresholds.MATCHES_GAINED * (lost + 1))
 
-    def _all_misses(self, arithmetic: Arithmetic) -> Iterator[Mask]:
-        for index in range(len(self._seen)):
-            yield from self._in_request(arithmetic, index)
+    def _matches_throughout(self, build: Exact) -> bool:
+        later = (miss for seen in self._seen[1:] for miss in self._misses(seen, build))
+        return bool(self._first(build)) and not any(miss.any() for miss in chain(self._first(build), later))
 
-    def _in_request(self, arithmetic: Arithmetic, index: int) -> list[Mask]:
-        """For each observed tensor, where it is not what this arithmetic makes of the tensors observed before it."""
-        if (arithmetic.name, index) not in self._misses:
-            seen = self._seen[index]
-            trials = filter(None, (*map(seen.layer_trial, seen.layer_segments()), seen.output_trial))
-            misses = [miss for trial in trials for miss in _unequal(replace(trial, arithmetic=arithmetic))]
-            self._misses[arithmetic.name, index] = misses
-        return self._misses[arithmetic.name, index]
+    def _misses(self, seen: Observation, build: Exact | None) -> Iterator[Mask]:
+        """For each observed tensor, where it is not what the build makes of the tensors observed before it."""
+        known = {port: tensor.values for port, tensor in seen.known.items()}
+        dumped = {seen.graph.outputs[index].inputs[0]: tensor for index, tensor in seen.outputs.items()}
+        observed = dumped | seen.logged
+        for segment in cut(seen.graph, known, observed):
+            given = {port: known[port] for port in segment.sources if port in known}
+            values = self._steps.replay(segment.layers, given, segment.targets, build).values
+            yield from (_unequal(observed[port], values.get(port)) for port in segment.targets)
 
 
-def _unequal(trial: Trial) -> Iterator[Mask]:
-    for port, expected, error in zip(trial.targets, trial.expected, trial.own_errors, strict=True):
-        yield trial.observed[port].unequal(expected, error)
+def _unequal(tensor: ObservedTensor, expected: FloatArray | None) -> Mask:
+    if expected is None or expected.shape != tensor.values.shape:
+        return np.ones(tensor.values.shape, np.bool_)
+    unequal = tensor.unequal(expected, absolute_error(expected, tensor.values))
+    return unequal if tensor.missing is None else unequal & ~tensor.missing

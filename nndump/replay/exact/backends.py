@@ -1,20 +1,19 @@
 """The `Arithmetic` of a backend that is known bit for bit."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cached_property
 
 import numpy as np
 
-from nndump.core import DataType, FloatArray, Graph, Layer, NndumpError, Port
+from nndump.core import Array, DataType, FloatArray, Graph, Layer, NndumpError, Port
 from nndump.core.ops import moves_only
 from nndump.replay.arithmetic import AnyBackend, Arithmetic, Jitter
 from nndump.replay.exact.compute_library import CPU_ACC, GPU_ACC
 from nndump.replay.exact.cpu_ref import CPU_REF
 from nndump.replay.exact.litert import BUILTIN, REFERENCE
-from nndump.replay.exact.rules import FLOATS, SUMS, Grid, Rule, Rules, Site, kind_of
+from nndump.replay.exact.rules import CLAMPS, FLOATS, MISFIT, SUMS, Grid, OfSums, Rule, Rules, Site, kind_of
 from nndump.replay.exact.xnnpack import XNNPACK
 from nndump.replay.executor import Finish, as_declared
-from nndump.replay.layers import UnsupportedLayer
 from nndump.replay.rounding import storage_type
 
 RULES: dict[str, Rules] = {
@@ -32,9 +31,6 @@ _ONLY_ARM = ("CpuAcc", "GpuAcc")
 # With an output that is not quantized, every backend gives the nearest value: IEEE 754 demands it, or none is nearer.
 _NEAREST = {"Dequantize", "ArgMinMax", "Addition", "Subtraction", "Multiplication", "Division", "Floor"}
 _TO_FLOATS = ("Dequantize", "DetectionPostProcess")
-
-# As in kernels, numpy finds the parameters that fit no input: those of a corrupt file, or of a faulty stand-in.
-_MISFIT = (UnsupportedLayer, LookupError, ValueError, ArithmeticError)
 
 
 class Exact:
@@ -85,17 +81,28 @@ class Exact:
         whole = all(info.dtype in (DataType.SIGNED32, DataType.SIGNED64, DataType.BOOLEAN) for info in infos)
         return whole or moves_only(layer) or kind_of(layer) in _NEAREST
 
+    def rescaling(self, layer: Layer) -> Callable[[Array], Array] | None:
+        """From a layer's integer sums to its output's steps, if that is all there is to it."""
+        _, rule = self._rule(layer, 0) or (None, None)
+        return rule.rescale if isinstance(rule, OfSums) else None
+
     def _only_copies(self, layer: Layer) -> bool:
         grids = {Grid.of(info) for info in (*layer.outputs, *map(self.graph.info, layer.inputs)) if info.quantization}
         return moves_only(layer) and len(grids) == 1
+
+    def _clamps_in_place(self, layer: Layer) -> bool:
+        """As a fused activation does. Mostly the range has done its work already."""
+        return kind_of(layer) in CLAMPS and Grid.of(self.graph.info(layer.inputs[0])) == Grid.of(layer.outputs[0])
 
     def _finish(self, layer: Layer, slot: int, inputs: list[FloatArray], exact: FloatArray) -> FloatArray:
         if not (found := self._rule(layer, slot)):
             return as_declared(layer, slot, inputs, exact)
         output, rule = found
+        if self._clamps_in_place(layer) and np.array_equal(exact, inputs[0]):
+            return inputs[0]
         try:
             steps = rule(inputs, exact)
-        except _MISFIT:
+        except MISFIT:
             return as_declared(layer, slot, inputs, exact)
         stored: FloatArray = np.clip(steps, *output.limits, dtype=np.float64)
         stored *= float(output.scale)
@@ -131,7 +138,7 @@ class Exact:
         try:
             with np.errstate(all="ignore"):
                 rule = planner(site)
-        except _MISFIT:
+        except MISFIT:
             return None
         return (output, rule) if rule else None
 

@@ -11,11 +11,14 @@ import numpy.typing as npt
 from nndump.core import Array, DataType, FloatArray, Graph, Layer, TensorInfo
 from nndump.replay.exact.fixed_point import Multiplier, Rounding, integers
 from nndump.replay.executor import correct
-from nndump.replay.layers.base import channels_first, from_nhwc, image
+from nndump.replay.layers.base import UnsupportedLayer, channels_first, from_nhwc, image
 from nndump.replay.layers.pooling import pooling_windows
 from nndump.replay.rounding import round_output
 
 F32 = np.float32
+
+# As in kernels, numpy finds the parameters that fit no input: those of a corrupt file, or of a faulty stand-in.
+MISFIT = (UnsupportedLayer, LookupError, ValueError, TypeError, ArithmeticError)
 
 Rule = Callable[[list[FloatArray], FloatArray], Array]
 """From a layer's inputs and its exact result, the output in steps from its zero point, before it saturates."""
@@ -27,6 +30,7 @@ Rules = Mapping[str, Planner]
 """A backend, by `Site.kind`."""
 
 SUMS = ("Convolution2d", "DepthwiseConvolution2d", "TransposeConvolution2d", "FullyConnected", "BatchMatMul")
+CLAMPS = ("ReLu", "BoundedReLu")
 
 
 class Grid(NamedTuple):
@@ -95,6 +99,18 @@ def in_float32(function: Callable[[FloatArray], Array], values: Array) -> Array:
 def in_vectors(count: int, lanes: int) -> Array:
     """Which of `count` elements a vector loop takes. A scalar loop, which may round differently, takes the rest."""
     return np.arange(count) < count - count % lanes
+
+
+@dataclass(frozen=True)
+class OfSums:
+    """A `Rule` that needs nothing but the integer sums of products."""
+
+    rescale: Callable[[Array], Array]
+    unit: FloatArray
+    drift: FloatArray | None
+
+    def __call__(self, inputs: list[FloatArray], exact: FloatArray) -> Array:
+        return self.rescale(whole(exact if self.drift is None else exact - self.drift, self.unit))
 
 
 @dataclass(frozen=True)
@@ -175,8 +191,7 @@ class Site:
     def of_sums(self, rescale: Callable[[Array], Array]) -> Rule:
         """The rule that calls `rescale` with the integer sums of products, bias included."""
         unit = float(self.input.scale) * np.asarray(self.weight_scales, np.float64)
-        drift = self._bias_drift(unit)
-        return lambda inputs, exact: rescale(whole(exact if drift is None else exact - drift, unit))
+        return OfSums(rescale, unit, self._bias_drift(unit))
 
     def _bias_drift(self, unit: FloatArray) -> FloatArray | None:
         """Kernels add the stored bias. Its scale is `unit` only to 24 bits, which shows in a bias of more than that."""

@@ -104,6 +104,6 @@ def padded(x: FloatArray, padding: Sequence[Sequence[int]], value: float = 0.0) 
     require(min(map(min, padding)) >= 0, "its padding is negative")
     shape = [before + size + after for size, (before, after) in zip(x.shape, padding, strict=True)]
     affordable(shape)
-    result = np.full(shape, value)
+    result = np.full(shape, value, x.dtype)
     result[tuple(slice(before, before + size) for size, (before, _) in zip(x.shape, padding, strict=True))] = x
     return result

@@ -79,7 +79,7 @@ def _correlate(patches: FloatArray, weights: FloatArray) -> FloatArray:
     if patches.size <= _BAND or patches.flags.c_contiguous:
         return (patches.reshape(-1, len(matrix)) @ matrix).reshape(*patches.shape[:3], -1)
     affordable(patches.shape[2:])
-    sums = np.empty((*patches.shape[:3], len(weights)))
+    sums = np.empty((*patches.shape[:3], len(weights)), patches.dtype)
     rows = max(1, _BAND // math.prod(patches.shape[2:]))
     for sample, sample_sums in zip(patches, sums, strict=True):
         for row in range(0, len(sample), rows):
