@@ -9,9 +9,8 @@ from os import PathLike
 from pathlib import Path
 
 from nndump.analysis.timing.changes import compare, same_network
-from nndump.analysis.timing.model_costs import model_costs
 from nndump.analysis.timing.results import Timing
-from nndump.analysis.timing.summary import analyse
+from nndump.analysis.timing.summary import analyse, model_costs
 from nndump.api import run_inputs
 from nndump.api.counting import DEFAULT_RUNS, Counting
 from nndump.capture.directory import read_networks

@@ -1,11 +1,11 @@
-"""A profile against a baseline."""
+"""A profile against a baseline, or against Vela's estimate."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
+from itertools import groupby
 
-from nndump.analysis.timing.npu import like_with_like
 from nndump.analysis.timing.results import Change, LayerTime, Regression, Spread, Timing
 from nndump.core import NndumpError
 from nndump.core.profile import PER_SECOND
@@ -13,7 +13,7 @@ from nndump.core.profile import PER_SECOND
 
 def compare(timing: Timing, baseline: Timing, fail_over: float | None) -> Timing:
     """`timing` with its changes since `baseline`, in its own unit."""
-    now, then, notes = like_with_like(timing, baseline)
+    now, then, notes = _like_with_like(timing, baseline)
     for side in (now, then):
         if side.total is None or not side.total.high:
             raise NndumpError(f"{side.profile.path or 'the profile'}: holds no time to compare.")
@@ -95,3 +95,66 @@ def _change(label: str, old: Spread | None, new: Spread | None, scale: float) ->
     percent = round(100 * difference / before, 9) if before and after is not None else None
     overlap = bool(old and new and old.low * scale <= new.high and new.low <= old.high * scale)
     return Change(label, before, after, difference, percent, overlap)
+
+
+def _like_with_like(timing: Timing, baseline: Timing) -> tuple[Timing, Timing, tuple[str, ...]]:
+    """Both sides cut down to the NPU's part where one of them knows no more, and what the user must know of that."""
+    sides = (timing, baseline)
+    counts_npu = [side.profile.cycles_of == "NPU" for side in sides]
+    if all(counts_npu):
+        return timing, baseline, ()
+    if not any(counts_npu):
+        if all(side.leads_with_npu for side in sides):
+            return _by_counter(timing), _by_counter(baseline), ()
+        return timing, baseline, ()
+    npu_only, other = sides if counts_npu[0] else sides[::-1]
+    notes: tuple[str, ...] = ()
+    if other.npu:
+        other = _by_counter(other)
+    elif npu_only.profile.estimated and any(map(_on_npu, other.layers)):
+        if other.profile.unit not in PER_SECOND:
+            notes = (
+                f"{other.profile.path}: times its ethos-u operators with the CPU's clock, driver included; "
+                "beside Vela's estimate, that holds only if both clocks have the same rate.",
+            )
+        npu_only, other = _by_region(npu_only), _by_region(other)
+        if len(npu_only.layers) != len(other.layers):
+            npu_only, other = replace(npu_only, layers=()), replace(other, layers=())
+    elif other.profile.unit == "cycles":
+        raise NndumpError(
+            f"{npu_only.profile.path} counts the NPU's cycles and {other.profile.path} does not; "
+            "compare like with like."
+        )
+    return (npu_only, other, notes) if counts_npu[0] else (other, npu_only, notes)
+
+
+def _on_npu(layer: LayerTime) -> bool:
+    return layer.backend == "NPU" or "ethos" in layer.backend.lower()
+
+
+def _by_counter(timing: Timing) -> Timing:
+    return replace(timing, total=timing.npu, reported=timing.npu, layers=())
+
+
+def _by_region(timing: Timing) -> Timing:
+    """One layer for each `ethos-u` operator, or for Vela's rows that become one."""
+    if not timing.layers:
+        return timing
+    if timing.profile.estimated:
+        # The Python compiler numbers its subgraphs, and Regor lists the CPU's operators between them.
+        spans = timing.profile.runs[0].layers
+        groups = groupby(timing.layers, lambda row: (_on_npu(row), spans[row.index].details.get("npu_subgraph")))
+        regions = [list(rows) for (on_npu, _), rows in groups if on_npu]
+    else:
+        regions = [[row] for row in timing.layers if _on_npu(row)]
+    layers = tuple(
+        LayerTime(at, "ethos-u", "NPU region", "ethos-u", "NPU", "compute", _added(rows), None)
+        for at, rows in enumerate(regions)
+    )
+    total = _added(layers)
+    return replace(timing, total=total, reported=total, layers=layers)
+
+
+def _added(rows: Sequence[LayerTime]) -> Spread:
+    times = [row.time for row in rows if row.time]
+    return Spread(sum(t.median for t in times), sum(t.low for t in times), sum(t.high for t in times))

@@ -206,3 +206,14 @@ def _by_position(spans: Sequence[Span], operators: dict[int, list[Layer]], whole
     return (
         groups[: len(spans)] if fits and (len(groups) == len(spans) if whole else len(groups) >= len(spans)) else None
     )
+
+
+def join_tensor_names(spans: Sequence[Span], graph: Graph) -> Join | None:
+    """Vela names a row after the tensor that it writes. Of an operator's rows, the first stands for it."""
+    operators: dict[int, list[Layer]] = {}
+    for layer in graph:
+        if layer.operator:
+            operators.setdefault(layer.operator.position, []).append(layer)
+    by_name = {layer.name: position for position, layers in operators.items() for layer in layers}
+    matches = [Match(tuple(operators.pop(by_name.get(span.name, -1), ()))) for span in spans]
+    return Join(matches, "name") if any(match.layers for match in matches) else None

@@ -1,14 +1,17 @@
-"""Each layer of a profile over its runs, with what the graph adds."""
+"""A profile's rows over its runs: each layer with what the graph adds, their sums by kind, and the counters."""
 
+import collections
 import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-from nndump.analysis.timing.costs import total_cost
-from nndump.analysis.timing.counters import median_counters
+from nndump.analysis.timing.costs import sum_known, total_cost
 from nndump.analysis.timing.join import Join, Match
-from nndump.analysis.timing.results import LayerTime
-from nndump.analysis.timing.units import Units
+from nndump.analysis.timing.results import GroupTime, LayerTime, Spread
 from nndump.core import Graph
-from nndump.core.profile import Run, Span
+from nndump.core.profile import PER_SECOND, Counter, Run, Span
 
 _ROLES = {
     **dict.fromkeys(("MemCopy", "MemImport", "MemSync"), "copy"),
@@ -18,6 +21,35 @@ _ROLES = {
     **dict.fromkeys(("pack", "unpack", "format_converter"), "conversion"),
     "Debug": "debug",
 }
+_OVERHEAD = {"copy": "copies", "conversion": "conversions", "debug": "Debug layers"}
+_BYTES_PER_BEAT = {"U55": 8, "U65": 16}
+_BURSTS = {"RD_DATA_BEAT_RECEIVED": "RD_TRANS_ACCEPTED", "WR_DATA_BEAT_WRITTEN": "WR_TRANS_ACCEPTED"}
+
+
+@dataclass(frozen=True)
+class Units:
+    source: str
+    clock: float | None
+
+    @property
+    def shown(self) -> str:
+        return "ms" if self.clock and self.source in ("cycles", "ticks") else self.source
+
+    def convert(self, value: float) -> float:
+        return value * 1000 / self.clock if self.clock and self.shown != self.source else value
+
+    def spread(self, values: Iterable[float | None]) -> Spread | None:
+        seen = [round(self.convert(value), 12) for value in values if value is not None]
+        return Spread(statistics.median(seen), min(seen), max(seen)) if seen else None
+
+    def rates(self, macs: int | None, time: Spread | None) -> dict[str, float]:
+        if not macs or not time or not time.median:
+            return {}
+        if self.shown not in PER_SECOND:
+            return {"macs_per_cycle": macs / time.median} if self.source == "cycles" else {}
+        per_second = macs / time.median * PER_SECOND[self.shown]
+        per_cycle = {"macs_per_cycle": per_second / self.clock} if self.clock and self.source != "ticks" else {}
+        return {"macs_per_second": per_second, **per_cycle}
 
 
 def _role(span: Span, kind: str) -> str:
@@ -93,3 +125,111 @@ def _label(span: Span, match: Match) -> str:
     kind = span.details.get("npu_op", span.details.get("op", span.name))
     kind = span.type if kind == "Passthrough" else kind
     return span.name if span.name == kind or span.backend == "delegate" else f"{kind} {span.name}"
+
+
+def _group(
+    name: str, number: int, values: Iterable[float], whole: float, units: Units, macs: int | None = None
+) -> Iterator[GroupTime]:
+    if time := units.spread(values):
+        yield GroupTime(name, number, time, time.median / whole if whole else None, macs)
+
+
+def group_times(
+    rows: Sequence[LayerTime], runs: list[Run], units: Units, names: Sequence[str]
+) -> tuple[GroupTime, ...]:
+    members: dict[str, list[LayerTime]] = defaultdict(list)
+    for row, name in zip(rows, names, strict=True):
+        if row.time and row.role != "enclosing":
+            members[name or "unknown"].append(row)
+    sums = {
+        name: units.spread(sum(run.layers[row.index].value or 0 for row in group) for run in runs)
+        for name, group in members.items()
+    }
+    whole = sum(time.median for time in sums.values() if time)
+    groups = [
+        GroupTime(
+            name,
+            _nodes(group, runs[0]),
+            time,
+            time.median / whole if whole else None,
+            sum_known(row.macs for row in group),
+        )
+        for name, group in members.items()
+        if (time := sums[name])
+    ]
+    return _slowest_first(groups) if any(names) else ()
+
+
+def _nodes(rows: Sequence[LayerTime], run: Run) -> int:
+    """A row of a table by type says how many it stands for."""
+    return sum(run.layers[row.index].details.get("count", 1) for row in rows)
+
+
+def _slowest_first(groups: Iterable[GroupTime]) -> tuple[GroupTime, ...]:
+    return tuple(sorted(groups, key=lambda group: -group.time.median))
+
+
+def kernel_times(rows: Sequence[LayerTime], runs: list[Run], units: Units) -> tuple[GroupTime, ...]:
+    sums: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(runs))
+    launches: collections.Counter[str] = collections.Counter()
+    for position, run in enumerate(runs):
+        for kernel in (kernel for span in run.layers for kernel in span.kernels if kernel.value):
+            name = kernel.name.split(" GWS[")[0].split(" LWS[")[0]
+            sums[name][position] += kernel.value or 0
+            launches[name] += position == 0
+    whole = sum(row.time.median for row in rows if row.time)
+    return _slowest_first(group for name in sums for group in _group(name, launches[name], sums[name], whole, units))
+
+
+def overhead_times(
+    rows: Sequence[LayerTime], runs: list[Run], units: Units, reported: Spread | None
+) -> tuple[GroupTime, ...]:
+    groups = group_times(rows, runs, units, [_OVERHEAD.get(row.role, "compute") for row in rows])
+    around = [sum(span.conversion for span in run.layers) for run in runs]
+    if any(around):
+        # These lie outside the layers, so their share is of the whole inference.
+        whole = reported.median if reported else sum(group.time.median for group in groups) + statistics.median(around)
+        converted = sum(bool(span.conversion) for span in runs[0].layers)
+        return tuple(_group("conversions", converted, around, whole, units))
+    return tuple(group for group in groups if group.name != "compute")
+
+
+def median_counters(runs: Iterable[Iterable[Counter]]) -> tuple[Counter, ...]:
+    values: dict[Counter, list[float]] = defaultdict(list)
+    for counters in runs:
+        for counter in counters:
+            values[replace(counter, value=0, statistics={})].append(counter.value)
+    return tuple(replace(counter, value=statistics.median(seen)) for counter, seen in values.items())
+
+
+def pmu_figures(
+    counters: Iterable[Counter],
+    cycles: float | None,
+    hardware: Mapping[str, Any],
+    clock: float | None,
+    macs: int | None,
+) -> dict[str, float]:
+    """Only what the counters that were enabled allow. `cycles` and `clock` are the NPU's."""
+    # The evaluation kit writes `NPU ACTIVE` and `NPU AXI0_RD_DATA_BEAT_RECEIVED`.
+    counts = {each.name.replace("NPU ACTIVE", "NPU_ACTIVE").removeprefix("NPU "): each.value for each in counters}
+    cycles = cycles or counts.get("CYCLE")
+    active = counts.get("NPU_ACTIVE")
+    figures: dict[str, float] = {}
+    if active and cycles and active <= cycles:
+        figures |= {"idle_cycles": cycles - active, "active_share": active / cycles}
+    if active:
+        if "MAC_ACTIVE" in counts:
+            figures["mac_busy_share"] = counts["MAC_ACTIVE"] / active
+        if macs and hardware.get("macs_per_cycle"):
+            figures["mac_efficiency"] = macs / (active * hardware["macs_per_cycle"])
+        # Stalls overlap, so each stands alone.
+        figures |= {f"{name.lower()}_share": value / active for name, value in counts.items() if "STALLED" in name}
+    beats = {name: value for name, value in counts.items() if name[5:] in _BURSTS}
+    for name, value in beats.items():
+        if accepted := counts.get(name[:5] + _BURSTS[name[5:]]):
+            figures[f"{name[:7].lower()}_burst_beats"] = value / accepted
+    if beats and hardware.get("npu") in _BYTES_PER_BEAT:
+        figures["bytes_moved"] = sum(beats.values()) * _BYTES_PER_BEAT[hardware["npu"]]
+        if cycles and clock:
+            figures["bytes_per_second"] = figures["bytes_moved"] * clock / cycles
+    return figures

@@ -1,21 +1,28 @@
-"""Sums up the runs of a profile: for each layer, type, backend and kernel."""
+"""Sums up the runs of a profile, or counts the work of a model that was not run."""
 
 import collections
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from nndump.analysis.timing.costs import total_cost
-from nndump.analysis.timing.counters import median_counters, pmu_figures
-from nndump.analysis.timing.groups import group_times, kernel_times, overhead_times, sum_known
-from nndump.analysis.timing.join import Join, join_operators, join_workloads
-from nndump.analysis.timing.layers import layer_times
-from nndump.analysis.timing.npu import join_tensor_names
+from nndump.analysis.timing.costs import output_bytes, peak_bytes, sum_known, total_cost, weight_bytes
+from nndump.analysis.timing.join import Join, Match, join_operators, join_tensor_names, join_workloads
+from nndump.analysis.timing.layers import (
+    Units,
+    group_times,
+    kernel_times,
+    layer_times,
+    median_counters,
+    overhead_times,
+    pmu_figures,
+)
 from nndump.analysis.timing.results import GroupTime, LayerTime, Timing
-from nndump.analysis.timing.units import Units
-from nndump.core import Graph
+from nndump.core import Graph, Layer, NndumpError
 from nndump.core.profile import PER_SECOND, WORK, Counter, Profile, Run, Span
-from nndump.core.wording import count
+from nndump.core.wording import count, some
+
+_NO_WORK = ("Input", "Output", "Constant")
 
 
 def analyse(
@@ -185,3 +192,39 @@ def _derived(
         return {"cpu_busy_share": min(1, statistics.median(busy) / (units.clock * total / 1000))}
     cycles, clock = (total, units.clock) if profile.cycles_of == "NPU" else (None, None)
     return pmu_figures(counters, cycles, profile.details, clock, macs)
+
+
+def model_costs(graph: Graph, path: Path) -> Timing:
+    """A profile in MACs. A row is an operator of a .tflite model, with its fused activation, or else a layer."""
+    groups: dict[object, list[Layer]] = {}
+    for layer in graph:
+        if layer.type not in _NO_WORK:
+            groups.setdefault(layer.operator or layer.id, []).append(layer)
+    if not groups:
+        raise NndumpError(f"{path}: has no layer that computes anything.")
+    steps = sorted(groups.values(), key=lambda layers: layers[0].operator.position if layers[0].operator else 0)
+    spans = tuple(_counted(graph, layers) for layers in steps)
+    warnings = []
+    if unknown := [span.type for span in spans if span.value is None]:
+        advice = "; pass the model as it was before it was compiled" if "ethos-u" in unknown else ""
+        kinds = some(dict.fromkeys(unknown))
+        warnings.append(f"{path}: the MACs of {count(len(unknown), 'layer')} are not known ({kinds}){advice}.")
+    weights, peak = weight_bytes(graph, graph.layers), peak_bytes(graph, steps)
+    profile = Profile("model", "MACs", (Run(spans),), warnings=tuple(warnings), path=path)
+    timing = analyse(profile, graph, join=Join([Match(tuple(layers)) for layers in steps], "index"))
+    return replace(timing, incomplete=bool(unknown), weight_bytes=weights, peak_activation_bytes=peak)
+
+
+def _counted(graph: Graph, layers: Sequence[Layer]) -> Span:
+    first, cost = layers[0], total_cost(graph, layers)
+    kind = first.operator.name if first.operator else first.type
+    details = {
+        "op": kind,
+        "macs": cost and cost.macs,
+        "ops": cost and cost.ops,
+        "weight_bytes": weight_bytes(graph, layers),
+        "activation_bytes": output_bytes(graph, layers),
+    }
+    name = next((layer.name for layer in reversed(layers) if layer.name), kind)
+    position = first.operator.position if first.operator else None
+    return Span(name, cost.macs if cost else None, kind, operator=position, details=details)

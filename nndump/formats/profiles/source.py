@@ -59,4 +59,4 @@ class Format:
 
 def cut_short(line: LogLine) -> str:
     """The warning for a last record that has lost its end."""
-    return f"the file stops inside line {line.number}, so that record is left out."
+    return f"the file stops inside line {line.number}, so that record is left out; if it is whole, end that line."
