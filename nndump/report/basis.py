@@ -1,4 +1,4 @@
-"""What a verdict rests on: what was measured, what was only inferred, and what to run next."""
+"""What a verdict rests on: what was measured, and what was only inferred."""
 
 from nndump.analysis.results import Backend, Comparison, Finding, Known, Located, NetworkResult, Role
 from nndump.core.wording import count, some

@@ -42,6 +42,8 @@ def next_step(comparison: Comparison) -> NextStep | None:
         exported = _EXPORTED.fullmatch(own_model.name)
         model: list[str | Path] = [] if exported else ["--model", own_model]
         return _step("To judge the candidate on its own inputs", ["check", comparison.candidate, *model])
+    if causes == {Cause.INPUT}:  # The application's doing, and no matter for the device.
+        return _step("To see which inputs the candidate was given", ["ls", comparison.candidate])
     if causes and causes <= {Cause.STALE, Cause.OUTPUT_ORDER}:
         return _step("To see whether the device does this outside the application", _debug(worst, comparison))
     aim = "find the layer" if worst.findings else "judge each layer"

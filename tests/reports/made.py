@@ -13,6 +13,7 @@ from nndump.core import DataType, Graph, Layer, Network, Port, Tensor, TensorInf
 from nndump.formats.armnn import write_armnn
 
 AWKWARD = ("=1+1", '</script><b id="bold">x</b>', "a\"quote' & {{ 1 + 1 }}", "back\\slash\x1b[1m", "naïve <!-- ->")
+INPUTS = np.random.default_rng(0).normal(size=(2, 1, 4, 4, 2)).astype(np.float32)
 
 
 def network(layers, findings=(), number=0, shape=(1, 4, 4, 2)):
@@ -74,13 +75,12 @@ def convolutions(*kernels, relu_after=()):
     return Graph(replace(layer, id=at, guid=at, inputs=(Port(at - 1),)[:at]) for at, layer in numbered)
 
 
-def capture(folder, graph, *, layers=True, claims=None):
+def capture(folder, graph, *, claims=None, inputs=INPUTS):
     """Two requests of the graph. The capture's own model is `claims`, if the device ran another."""
     model = folder.with_suffix(".armnn")
     with model.open("wb") as file:
         write_armnn(file, graph)
-    inputs = np.random.default_rng(0).normal(size=(2, 1, 4, 4, 2)).astype(np.float32)
-    nndump.run(model, [[values] for values in inputs], folder, layers=layers)
+    nndump.run(model, [[values] for values in inputs], folder, layers=True)
     if claims:
         with (folder / "0_network.armnn").open("wb") as file:
             write_armnn(file, claims)

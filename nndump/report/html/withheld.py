@@ -21,6 +21,7 @@ _VALUES = re.compile(rf"\b({'|'.join(_INTRODUCES_A_VALUE)}) ({_NUMBERS})")
 _NO_VALUE = (
     r'"[^"]*"|\S*[/\\_]\S*',  # Names and paths.
     rf"(?:scales? (?:is|are|of)|scaled by|steps of|output holds|clipped to|limit of|[ar]tol|beta|bound of) {_NUMBERS}",
+    r"\b(?:before|since|release|Arm NN) \d\d\.\d\d\b",
     rf"{_NUMBER}(?: (?:output )?steps?| times| dB| s\b|%)",
 )
 _FRACTIONS = re.compile(rf"({'|'.join(_NO_VALUE)})|(?<![\w.])[-+]?\d+(?:\.\d+(?:e[-+]?\d+)?|e[-+]?\d+)(?!\w)")
