@@ -193,6 +193,8 @@ static void dump(const string& path, const TensorInfo& t, const void* data) {
       out << +static_cast<const uint8_t*>(data)[i];
     else if (t.GetDataType() == DataType::Signed32)
       out << static_cast<const int32_t*>(data)[i];
+    else if (t.GetDataType() == DataType::QSymmS16)
+      out << static_cast<const int16_t*>(data)[i];
     else if (t.GetNumBytes() == count)
       out << +static_cast<const int8_t*>(data)[i];
     else

@@ -288,6 +288,10 @@ def remark(message: str) -> Problem:
     return Problem(message, blocking=False)
 
 
+def scratch_remark(index: int) -> Problem:
+    return remark(f"Output{index} is an LSTM's scratch memory, which may hold anything, so it was not compared.")
+
+
 @dataclass(frozen=True)
 class Evidence:
     """All that is known of one network, or of a pair. `check` has no reference, and bare tensors have neither side."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from nndump.core.graph import PLUMBING, Layer
+from nndump.core.graph import PLUMBING, Graph, Layer, Port
 from nndump.core.tensor import Array
 
 
@@ -211,6 +211,24 @@ def spec(layer: Layer) -> OpSpec:
 
 def moves_only(layer: Layer) -> bool:
     return spec(layer).rounding is Rounding.COPY
+
+
+def is_scratch(graph: Graph, port: Port) -> bool:
+    """Whether a backend may leave anything in this tensor.
+
+    NNAPI makes an LSTM's working memory its first output. Arm NN gives a sequence LSTM two outputs for its state even
+    where the model has none, and does not write them.
+    """
+    layer = graph[port.layer]
+    if graph.structure_only or layer.type not in LSTMS:
+        return False
+    unread = not any(port in reader.inputs for reader in graph.consumers(layer.id))
+    return unread or (layer.type == "Lstm" and port.slot == 0)
+
+
+def scratch_outputs(graph: Graph | None) -> set[int]:
+    outputs = enumerate(graph.outputs if graph else ())
+    return {index for index, layer in outputs if graph and layer.inputs and is_scratch(graph, layer.inputs[0])}
 
 
 def commutes(layer: Layer) -> bool:

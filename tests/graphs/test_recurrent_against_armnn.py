@@ -1,4 +1,4 @@
-"""Replay of the layers that only an .armnn has in this form, against Debian's Arm NN 20.08."""
+"""Replay of the layers that only an .armnn has in this form, against Debian's Arm NN 20.08 and 23.08's captures."""
 
 import subprocess
 from dataclasses import replace
@@ -6,22 +6,24 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import nndump
 from nndump.core import DataType, Port, Quantization, Tensor, TensorInfo
 from nndump.formats.armnn import read_armnn
 from nndump.formats.tflite import read_tflite
 from nndump.replay.executor import input_ports, replay
 from tests.graphs.nets import Net
+from tests.paths import ROOT
 from tests.replay import recurrent_models as models
 from tests.replay.test_published_forms import detector
 from tests.replay.test_state import EVERYTHING
 
 
-def alone(layer, sources):
+def alone(layer, sources, slots=None):
     """A network of this one layer, with every input and output bound, as the NNAPI driver makes it."""
     net = Net()
     inputs = [net.input(info) for info in sources]
     made = net.add(layer.type, *inputs, out=list(layer.outputs), weights=layer.weights, **layer.params)
-    for slot in range(len(layer.outputs)):
+    for slot in slots or range(len(layer.outputs)):
         net.output(Port(made, slot))
     return net
 
@@ -92,3 +94,40 @@ def test_integer_division_floors_as_nnapi_says(tmp_path):
         graph = read_armnn(net.armnn(tmp_path, legacy))
         values = replay(graph, input_ports(graph, {0: np.array([7.0, -7, 7, -8]), 1: np.array([2.0, 2, -2, 2])})).values
         assert values[graph.outputs[0].inputs[0]].tolist() == [3, -4, -4, -4]
+
+
+CAPTURES = ROOT / "tests/replay/armnn_captures.zip"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"{case}_{backend}" for case in ("lstm", "sequence") for backend in ("CpuRef", "CpuAcc")),
+        *("hybrid_sequence_CpuRef", "qlstm_CpuRef", "quantized_lstm_CpuAcc", "detection_CpuRef"),
+    ],
+)
+def test_a_healthy_capture_passes(name):
+    assert nndump.check(CAPTURES / name).verdict in ("same", "noise")
+
+
+def test_the_biases_that_cpuref_really_leaves_out_are_noticed():
+    assert {finding.layer.type for finding in nndump.check(CAPTURES / "qlstm_without_biases_CpuRef").findings} == {
+        "QLstm"
+    }
+
+
+def test_scratch_memory_is_not_compared():
+    for result in (
+        nndump.check(CAPTURES / "lstm_CpuRef"),
+        nndump.diff(CAPTURES / "lstm_CpuRef", CAPTURES / "lstm_CpuAcc"),
+    ):
+        assert result.verdict in ("same", "noise")
+        assert [row.name for row in result.tensors if "Output" in row.name] == ["Output1", "Output2", "Output3"]
+        assert any("Output0 is an LSTM's scratch memory" in warning for warning in result.warnings)
+
+
+def test_a_quantized_lstm_is_read_as_it_was_written(tmp_path):
+    layer, sources = converted(models.basic_lstm(tmp_path / "m.tflite", "uint8"))
+    (read,) = (each for each in read_armnn(alone(layer, sources).armnn(tmp_path)) if each.weights)
+    for name, tensor in layer.weights.items():
+        np.testing.assert_array_equal(read.weights[name].data, tensor.data)

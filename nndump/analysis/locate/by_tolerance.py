@@ -17,6 +17,7 @@ from nndump.analysis.evidence import (
     TensorKey,
     described,
     remark,
+    scratch_remark,
 )
 from nndump.analysis.locate import mixups
 from nndump.analysis.locate.error_jump import Layers, first_difference, jumps_in_log, relative_error
@@ -38,6 +39,7 @@ from nndump.core import (
     StoredTensor,
     TensorInfo,
 )
+from nndump.core.ops import scratch_outputs
 from nndump.core.wording import some
 
 _SIGNED = TensorInfo(None, DataType.QASYMM_S8, Quantization.per_tensor(1.0))
@@ -49,7 +51,11 @@ def measure_networks(reference: Network, candidate: Network, tolerance: Toleranc
     gaps = [*reference.problems, *candidate.problems, *requests.gaps(candidate.id)]
     in_half = tolerance.relaxed or _uses_float16(reference) or _uses_float16(candidate)
     tolerances = {Role.INPUT: replace(tolerance, relaxed=False), Role.OUTPUT: replace(tolerance, relaxed=in_half)}
-    results = compare_all([pair for sides in requests.pairs for pair in _tensor_pairs(*sides, tolerances)], progress)
+    tensors = [pair for sides in requests.pairs for pair in _tensor_pairs(*sides, tolerances)]
+    for index in sorted(scratch_outputs(reference.graph) | scratch_outputs(candidate.graph)):
+        tensors = [pair for pair in tensors if (pair.key.role, pair.key.position) != (Role.OUTPUT, index)]
+        gaps.append(scratch_remark(index))
+    results = compare_all(tensors, progress)
     if types := _sign_was_rewritten(results):
         results = _without_sign(results, *types, progress)
         gaps.append(

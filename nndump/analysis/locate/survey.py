@@ -25,6 +25,7 @@ from nndump.analysis.evidence import (
     culprit,
     is_explained,
     remark,
+    scratch_remark,
 )
 from nndump.analysis.locate import non_finite
 from nndump.analysis.locate.backend import choose_backend
@@ -37,6 +38,7 @@ from nndump.analysis.locate.state import State, follow_state
 from nndump.analysis.locate.trial import Observation, Trial
 from nndump.analysis.tensors.metrics import absolute_error, clipped_count, measure
 from nndump.core import DataType, FloatArray, Graph, Network, Port, Problem, Request, StoredTensor, Tensor
+from nndump.core.ops import scratch_outputs
 from nndump.core.wording import some
 from nndump.replay.arithmetic import AnyBackend, Arithmetic, BeforeQuantization
 from nndump.replay.layers import Borrowed
@@ -255,6 +257,9 @@ class _Surveyor:
             first = self.mixups.get(mixup.cause, mixup)
             self.mixups[mixup.cause] = replace(first, requests=(*first.requests, request.number))
         for index in range(len(self.graph.outputs)):
+            if index in scratch_outputs(self.graph):
+                self.remarks.append(scratch_remark(index))
+                continue
             measured = replace(self._output(seen, index, unchecked), rule=REPLAY, candidate=seen.stored(index))
             self.outputs[TensorKey(request.number, Role.OUTPUT, index)] = measured
 

@@ -26,6 +26,7 @@ from nndump.core import (
     TensorInfo,
 )
 from nndump.core.capture import output_numbers
+from nndump.core.ops import is_scratch
 from nndump.core.wording import bracketed
 from nndump.replay.arithmetic import AnyBackend, Arithmetic
 from nndump.replay.executor import Replay, replay
@@ -211,7 +212,7 @@ class Observation:
     bypassed: dict[int, str] = field(default_factory=dict)  # Layers that replay lacks, and `output_trial` goes round.
 
     def _read(self, stored: StoredTensor | None, port: Port, *, whole: bool = False) -> ObservedTensor | None:
-        if stored is None:
+        if stored is None or is_scratch(self.graph, port):
             return None
         try:
             tensor = read_observed(stored, self.graph.info(port))

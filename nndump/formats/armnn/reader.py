@@ -13,7 +13,7 @@ from nndump.formats.armnn.descriptors import read_params, read_views
 from nndump.formats.armnn.naming import canonical
 from nndump.formats.armnn.schema import TABLES, Record
 from nndump.formats.armnn.tensors import read_constant, read_info
-from nndump.formats.lstm import with_scaled_biases
+from nndump.formats.lstm import recut, with_scaled_biases
 
 
 def read_armnn(path: Path) -> Graph:
@@ -118,6 +118,8 @@ class _Reader:
         if kind == "Division" and layer.outputs[0].dtype is DataType.SIGNED32:
             params = {"rounding": "Floor"}  # As NNAPI's DIV does. TFLite's truncates.
         constants = _inline_constants(layer.type, record)
+        if kind == "QuantizedLstm":
+            constants = recut(constants)
         if kind in LSTMS:
             constants = with_scaled_biases(constants, wiring.info(layer.inputs[0]), params)
         return replace(layer, type=kind, params=params, weights=constants)

@@ -11,6 +11,7 @@ from nndump.formats.armnn.encoding import encode
 from nndump.formats.armnn.naming import BINARY_TYPES
 from nndump.formats.armnn.schema import TABLES, UNIONS, Record
 from nndump.formats.armnn.tensors import constant_record, info_record
+from nndump.formats.lstm import recut
 
 _BINARY_OPERATIONS = {kind: operation for operation, kind in BINARY_TYPES.items()}
 _LAST_LEGACY_TAG = UNIONS["Layer"].index("RankLayer")
@@ -64,7 +65,8 @@ class _Writer:
         elif layer.type == "Constant":
             record["input"] = constant_record(layer.weights["value"])
         elif layer.weights:
-            constants = {name: constant_record(tensor) for name, tensor in layer.weights.items()}
+            stored = recut(layer.weights, to_file=True) if layer.type == "QuantizedLstm" else layer.weights
+            constants = {name: constant_record(tensor) for name, tensor in stored.items()}
             record |= {"inputParams": constants} if "inputParams" in TABLES[table] else constants
         if layer.type in self.bindings:
             self.bindings[layer.type].append(self.positions[layer.id])
