@@ -108,8 +108,14 @@ def test_a_fault_that_needs_a_long_run_blames_none_of_it(model):
         return step.op.name == "TANH" and "ADD" in names and len(step.program.outputs) == 1
 
     result = debug(model, scrambled(reuses_memory))
-    assert located(result) == [None]
-    assert result.findings[0].operators == (5, 6, 7, 8)
+    assert [(finding.layer, finding.operators) for finding in result.findings] == [(None, (5, 6, 7, 8))]
+
+
+@pytest.mark.parametrize(("applies", "operator"), [(is_depthwise, 2), (is_shortcut, 4), (named("MEAN"), 9)])
+def test_a_fault_that_needs_a_model_with_one_output(model, applies, operator):
+    result = debug(model, scrambled(lambda step: applies(step) and len(step.program.outputs) == 1))
+    assert [(finding.layer.operator, finding.operators) for finding in result.findings] == [(operator, (operator,))]
+    assert result.runs.locate <= ALLOWANCE
 
 
 @pytest.mark.parametrize("error", [Crash("it dies"), Hang("it does not answer"), Refusal("it declines")], ids=str)

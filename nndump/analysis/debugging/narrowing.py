@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nndump.analysis import thresholds
-from nndump.analysis.debugging.cutting import Cutter
+from nndump.analysis.debugging.cutting import Cutter, Fault
 from nndump.analysis.debugging.experiments import Outcome
 from nndump.analysis.debugging.rewrites import Draft, copy_after, copy_before
 from nndump.analysis.debugging.values import at, identical
@@ -95,18 +95,23 @@ def _narrow(cutter: Cutter, positions: Sequence[int], failure: Outcome, *, end_k
 
 def _blame(cutter: Cutter, positions: Sequence[int], failure: Outcome) -> None:
     fault = cutter.reproduce(positions, failure)
-    if fault and fault.unstable and len(positions) > 1:
-        cutter.varies = True  # Then the pieces that passed may have been lucky.
-    elif fault:
-        cutter.faults.append(replace(fault, culprit=_culprit(cutter, positions, failure)))
-
-
-def _culprit(cutter: Cutter, positions: Sequence[int], failure: Outcome) -> int | None:
-    """An end of the run that fails beside a mere copy too; or else the operator that the others are fused into."""
+    if not fault:
+        return
     if len(positions) == 1:
-        return positions[0]
-    if len(positions) > thresholds.LONGEST_FUSION:
-        return None
+        cutter.faults.append(fault)
+    elif fault.unstable:
+        cutter.varies = True  # Then the pieces that passed may have been lucky.
+    elif (culprit := _failing_beside_a_copy(cutter, positions, failure)) is None:
+        cutter.faults.append(replace(fault, culprit=_fused_into(cutter, positions)))
+    elif (alone := cutter.run([culprit], patient=True)) and alone.fails_like(failure):
+        # It needed no neighbour, but only a model with few outputs.
+        cutter.faults.append(Fault((culprit,), alone, alone.observed.inputs, culprit))
+    else:
+        cutter.faults.append(replace(fault, culprit=culprit))
+
+
+def _failing_beside_a_copy(cutter: Cutter, positions: Sequence[int], failure: Outcome) -> int | None:
+    """An end of the run for which any neighbour will do, so that the fault is its own."""
     editor = cutter.editor
     for position, rewrite in ((positions[0], copy_after), (positions[-1], copy_before)):
         try:
@@ -119,5 +124,12 @@ def _culprit(cutter: Cutter, positions: Sequence[int], failure: Outcome) -> int 
         inputs = [cutter.feed(port) for port in piece.inputs]
         if cutter.lab.run_built(model, editor.suffix, inputs, search=True).fails_like(failure):
             return position
-    weighted = [position for position in positions if "weights" in editor.operators[position][0].weights]
+    return None
+
+
+def _fused_into(cutter: Cutter, positions: Sequence[int]) -> int | None:
+    """Of a few operators that may run as one kernel, the one whose kernel that is."""
+    if len(positions) > thresholds.LONGEST_FUSION:
+        return None
+    weighted = [position for position in positions if "weights" in cutter.editor.operators[position][0].weights]
     return weighted[0] if len(weighted) == 1 else positions[-1]
