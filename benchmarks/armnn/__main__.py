@@ -6,12 +6,15 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BytesIO
 from itertools import groupby
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import click
 import numpy as np
 
+import nndump
 from benchmarks.armnn.cases import MODES, all_cases, write_case
 from benchmarks.armnn.device import ArmnnFailed, Device, Options
 from benchmarks.armnn.layer_errors import LAYERS, measure
@@ -101,6 +104,23 @@ def model(
     options = Options(fp16, fast_math, profile=int(not log), log="stdout" if log else "")
     with _device(work, backend) as device:
         device.capture(out, model, [[np.load(path) for path in inputs]], options, [backend, "CpuRef"])
+
+
+@main.command()
+@_work
+@click.argument("model", type=_FILE)
+@click.argument("inputs", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.argument("outputs", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@_backend
+def run(work: Path, model: Path, inputs: Path, outputs: Path, backend: str) -> None:
+    """Be a device for nndump: --device 'exec:python -m benchmarks.armnn run WORK'."""
+    graph = nndump.load_graph(model)
+    request = [np.load(inputs / f"input{index}.npy") for index in range(len(graph.inputs))]
+    with _device(work, backend) as device, TemporaryDirectory() as folder:
+        stored = BytesIO(device.capture(Path(folder, "dumps"), model, [request], Options()).outputs)
+    for index, info in enumerate(graph.bound_infos("Output")):
+        values = np.frombuffer(stored.read(info.nbytes), info.dtype.numpy)
+        np.save(outputs / f"output{index}.npy", values.reshape(info.shape))
 
 
 @main.command()

@@ -15,7 +15,7 @@ from nndump.analysis.debugging.cutting import run_allowance
 from nndump.analysis.debugging.experiments import Judge, Lab, Purpose
 from nndump.analysis.debugging.results import Diagnosis, Reproducer, Runs
 from nndump.analysis.debugging.session import Requests, Session
-from nndump.analysis.debugging.values import seeded
+from nndump.analysis.debugging.values import scene
 from nndump.analysis.evidence import Finding
 from nndump.analysis.locate import source_model
 from nndump.api.run_inputs import Source, as_sources, paths_in
@@ -100,7 +100,7 @@ def _requests(editor: Editor, sources: Sequence[Source], notes: list[str]) -> Re
         return read_requests(editor.path, editor.graph, sources, notes)
     random = np.random.default_rng(0)
     try:
-        return {1: [seeded(info, random) for info in editor.graph.bound_infos("Input")]}
+        return {1: [scene(info, random) for info in editor.graph.bound_infos("Input")]}
     except NndumpError as error:
         raise NndumpError(f"{editor.path}: {error}") from error
 

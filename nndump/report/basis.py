@@ -38,7 +38,8 @@ def _measured(result: NetworkResult) -> str:
 def _layers_logged(result: NetworkResult, logged: int) -> str:
     graph = result.graph
     # A layer that the optimizer merged into a later one has no values of its own to log.
-    stored = sum(layer.type not in ("Input", "Output", "Constant") and not layer.fused for layer in graph or ())
+    own = [layer for layer in graph or () if layer.type not in ("Input", "Output", "Constant") and not layer.fused]
+    stored = len({layer.operator or layer.id for layer in own})  # Nor has one before its operator's activation.
     return f"{logged:,} of {stored:,} layers" if logged < stored else count(logged, "layer")
 
 

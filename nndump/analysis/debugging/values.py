@@ -26,6 +26,29 @@ def seeded(info: TensorInfo, random: np.random.Generator, like: Tensor | None = 
     return Tensor.from_real(signs * steps / 16 * magnitude(like), info)
 
 
+def scene(info: TensorInfo, random: np.random.Generator) -> Tensor:
+    """An input for a whole model, with detail at every scale, as pictures and sounds have.
+
+    A few layers smooth white noise to a constant, on which the later ones would hardly be tested.
+    """
+    noise = seeded(info, random)
+    if len(noise.shape) < 3 or not (noise.dtype.is_float or noise.dtype.is_quantized):
+        return noise
+    batch, *sides, channels = noise.shape
+    total = np.zeros(noise.shape)
+    for octave in range(max(sides).bit_length()):
+        # Bands along each axis, and blocks along all of them.
+        for axes in ([*range(len(sides))], *([axis] for axis in range(len(sides)))):
+            cells = [
+                np.arange(side) >> octave if axis in axes else np.zeros(side, int) for axis, side in enumerate(sides)
+            ]
+            coarse = random.normal(size=(batch, *(each[-1] + 1 for each in cells), channels))
+            total += coarse[np.ix_(range(batch), *cells, range(channels))]
+    low, high = info.real_range if info.quantization else (-1.0, 1.0)
+    share = (np.argsort(np.argsort(total, None)).reshape(total.shape) + 0.5) / total.size  # Evenly from 0 to 1.
+    return Tensor.from_real(low + share * (high - low), info)
+
+
 def magnitude(tensor: Tensor) -> float:
     """The power of two nearest to its largest finite value."""
     peak = float(np.max(np.abs(tensor.real), initial=0.0, where=np.isfinite(tensor.real)))
