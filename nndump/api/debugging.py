@@ -4,7 +4,7 @@ import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -17,15 +17,14 @@ from nndump.analysis.debugging.results import Diagnosis, Reproducer, Runs
 from nndump.analysis.debugging.session import Requests, Session
 from nndump.analysis.debugging.values import scene
 from nndump.analysis.evidence import Finding
-from nndump.analysis.locate import source_model
-from nndump.api.run_inputs import Source, as_sources, paths_in
+from nndump.api.run_inputs import Source, as_sources, at_size_of, paths_in
 from nndump.api.running import read_requests
-from nndump.api.sources import open_source
 from nndump.capture.archive import on_disk
-from nndump.core import NndumpError, Progress, Tensor, no_progress
+from nndump.core import NndumpError, Progress, no_progress
 from nndump.core.wording import numbered
 from nndump.devices import Device, litert, open_device
-from nndump.formats.editing import Editor, open_editor
+from nndump.devices.base import read_model
+from nndump.formats.editing import Editor
 from nndump.formats.files import atomic_write, staged_directory
 from nndump.formats.npy_array import write_npy
 from nndump.replay.exact import backend_named
@@ -57,13 +56,8 @@ def debug(
     path, directory = Path(model), Path(output) if output else None
     if synthetic and not directory:
         raise NndumpError("--synthetic applies to the reproducers; pass -o DIR too.")
-    editor = open_editor(on_disk(path))
-    if any(layer.type == "ethos-u" for layer in editor.graph):
-        # Its command streams hold the addresses of a memory plan that no edited copy keeps.
-        raise NndumpError(f"{path}: is compiled by Vela, so it cannot be cut; give the model as it was before.")
     sources = as_sources(inputs)
-    notes: list[str] = []
-    requests = _requests(editor, sources, notes)
+    runnable = _runnable(path, sources)
     with ExitStack() as stack:
         staging = None
         if directory:
@@ -71,28 +65,35 @@ def debug(
             staging = stack.enter_context(staged_directory(directory, replaceable))
         opened = stack.enter_context(open_device(device, device_options))
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nndump-")))
-        kernels = stack.enter_context(closing(litert.LiteRt())) if litert.available() else None
-        as_source = partial(_as_source, scratch / f"reference{editor.suffix}", kernels)
-        judge = Judge(backend_named(backend) or opened.backend, budget, as_source)
-        session = Session(Lab(opened, judge, scratch, progress), editor, requests, notes=notes)
-        session.lab.begin(Purpose.LOCATE, "Locating", run_allowance(editor))
+        reference = None
+        if runnable.suffix.lower() == ".tflite" and litert.available():
+            reference = stack.enter_context(closing(litert.LiteRt(timeout=litert.REFERENCE_TIMEOUT)))
+        lab = Lab(opened, Judge(backend_named(backend) or opened.backend, budget), scratch, progress, reference)
+        editor, notes = lab.edit(runnable), list[str]()
+        session = Session(lab, editor, _requests(editor, sources, notes), notes=notes)
+        lab.begin(Purpose.LOCATE, "Locating", run_allowance(editor))
         session.locate(repeat)
         findings = session.explain()
         result = Diagnosis("debug", None, path, device=opened.name, placement=str(session.placement), output=directory)
         if directory and staging and findings:
-            findings, reproducers = _reproduce(session, findings, directory, staging, synthetic)
+            place = _Place(directory, staging, editor.suffix, opened.name, device_options or {})
+            findings, reproducers = _reproduce(session, findings, place, synthetic)
             result = replace(result, reproducers=reproducers)
             if workaround := session.work_around():
-                name = f"workaround{editor.suffix}"
-                _write(staging / name, workaround.model)
-                result = replace(result, workaround=directory / name, rewrites=workaround.rewrites)
+                result = replace(
+                    result, workaround=place.write_workaround(workaround.model), rewrites=workaround.rewrites
+                )
         network = session.conclude(findings)
-    return replace(result, networks=(network,), notes=(*notes, *session.lab.notes), runs=Runs(**session.lab.runs))
+    return replace(result, networks=(network,), notes=(*notes, *lab.notes), runs=Runs(**lab.runs))
 
 
-def _as_source(path: Path, kernels: litert.LiteRt | None, model: bytes) -> source_model.Source:
-    path.write_bytes(model)
-    return open_source(path, kernels)
+def _runnable(path: Path, sources: Sequence[Source]) -> Path:
+    """The model's file, or a copy with the sizes of the inputs where it leaves those to run time."""
+    graph = read_model(on_disk(path))
+    if any(layer.type == "ethos-u" for layer in graph):
+        # Its command streams hold the addresses of a memory plan that no edited copy keeps.
+        raise NndumpError(f"{path}: is compiled by Vela, so it cannot be cut; give the model as it was before.")
+    return at_size_of(on_disk(path), graph, sources) if sources else on_disk(path)
 
 
 def _requests(editor: Editor, sources: Sequence[Source], notes: list[str]) -> Requests:
@@ -116,11 +117,41 @@ def _replaceable(directory: Path, sources: Sequence[Path], force: bool) -> list[
     return earlier
 
 
+@dataclass(frozen=True)
+class _Place:
+    """Files are written to `staging`, and named by where they will be once all are done."""
+
+    directory: Path
+    staging: Path
+    suffix: str
+    device: str
+    device_options: Mapping[str, object]
+
+    def write_workaround(self, model: bytes) -> Path:
+        return self._write(f"workaround{self.suffix}", model)
+
+    def write_reproducer(self, folder: str, reproducer: Reproducer) -> Path:
+        self._write(f"{folder}/model{self.suffix}", reproducer.model)
+        readme = reproducer_readme(reproducer, self.suffix, self.device, self.device_options)
+        self._write(f"{folder}/README.md", readme.encode())
+        tensors = {"input": reproducer.inputs, "output": reproducer.actual, "expected/output": reproducer.expected}
+        for stem, some in tensors.items():
+            for index, tensor in enumerate(some):
+                with atomic_write(self.staging / folder / f"{stem}{index}.npy") as file:
+                    write_npy(file, tensor.data)
+        return self.directory / folder
+
+    def _write(self, name: str, content: bytes) -> Path:
+        with atomic_write(self.staging / name) as file:
+            file.write(content)
+        return self.directory / name
+
+
 def _reproduce(
-    session: Session, findings: Sequence[Finding], directory: Path, staging: Path, synthetic: bool
+    session: Session, findings: Sequence[Finding], place: _Place, synthetic: bool
 ) -> tuple[list[Finding], dict[Path, Reproducer]]:
     """Write a reproducer of each fault, and give the findings with their folders."""
-    completed, reproducers, suffix = [], {}, session.editor.suffix
+    completed, reproducers = [], {}
     for fault, finding in zip(session.faults, findings, strict=True):
         reproducer, folder = session.reduce(fault, finding), None
         lacking = f"there is no reproducer of {numbered('operator', fault.positions)}"
@@ -129,27 +160,7 @@ def _reproduce(
         elif synthetic and not reproducer.synthetic:
             session.notes.append(f"{lacking}: no synthetic one fails; without --synthetic, it has some of your values.")
         else:
-            folder = directory / f"operator_{fault.key}"
+            folder = place.write_reproducer(f"operator_{fault.key}", reproducer)
             reproducers[folder] = reproducer
-            _write_reproducer(staging / folder.name, reproducer, session.lab.device.name, suffix)
         completed.append(replace(finding, reproducer=folder))
     return completed, reproducers
-
-
-def _write_reproducer(folder: Path, reproducer: Reproducer, device: str, suffix: str) -> None:
-    _write(folder / "README.md", reproducer_readme(reproducer, device, suffix).encode())
-    _write(folder / f"model{suffix}", reproducer.model)
-    tensors: dict[str, Sequence[Tensor]] = {
-        "input": reproducer.inputs,
-        "output": reproducer.actual,
-        "expected/output": reproducer.expected,
-    }
-    for stem, some in tensors.items():
-        for index, tensor in enumerate(some):
-            with atomic_write(folder / f"{stem}{index}.npy") as file:
-                write_npy(file, tensor.data)
-
-
-def _write(path: Path, content: bytes) -> None:
-    with atomic_write(path) as file:
-        file.write(content)

@@ -65,21 +65,22 @@ def _operators(graph: Graph) -> int:
     return len({layer.operator or layer.id for layer in _working(graph) if layer.type != "Constant"})
 
 
-def reproducer_readme(reproducer: Reproducer, device: str, suffix: str) -> str:
+def reproducer_readme(reproducer: Reproducer, suffix: str, device: str, options: Mapping[str, object]) -> str:
     """To paste into a bug report. It has no name from the user's model."""
     names = (layer.operator.name if layer.operator else layer.type for layer in _working(reproducer.graph))
     title = " + ".join(dict.fromkeys(name for name in names if name != "Constant"))
     inputs = [f"input{index}.npy" for index in range(len(reproducer.inputs))]
-    command = ["nndump", "debug", f"model{suffix}", "--device", device, "--input", *inputs]
+    settings = [word for key, value in options.items() for word in ("--device-option", f"{key}={value}")]
+    command = ["nndump", "debug", f"model{suffix}", "--device", device, *settings, "--input", *inputs]
     origin = "Its weights and inputs are made up." if reproducer.synthetic else "Its values are from a real model."
     parts = [
-        f"# {_plain(title)} fails on {_plain(device)}",
+        f"# {_plain(title)} fails" + ("" if device.startswith("exec:") else f" on {_plain(device)}"),
         f"`model{suffix}` has {count(_operators(reproducer.graph), 'operator')}. {origin}",
         _plain(reproducer.evidence[:1].upper() + reproducer.evidence[1:]) + ".",
         "## Model",
         _block(_described(reproducer.graph)),
         "## Values",
-        "Each file is a NumPy array of stored values. The expected ones are computed in float64 and rounded once.",
+        "Each file is a NumPy array of stored values. The expected ones are computed on the host.",
         _block(_values(reproducer)),
         "## To see it",
         f"Run `model{suffix}` on the inputs with any runner, or:",

@@ -101,7 +101,7 @@ def test_progress_names_each_step(tmp_path):
     ("arguments", "message"),
     [
         (["missing.tflite", "--device", "replay"], "missing.tflite"),
-        ([SAMPLES / "int8/0_networkgraph.dot", "--device", "replay"], "give a .tflite or an .armnn"),
+        ([SAMPLES / "int8/0_networkgraph.dot", "--device", "replay"], "give an .armnn or .tflite"),
         ([MODEL, "--device", "npu"], "npu: is not a device"),
         ([MODEL, "--device", "replay", "--synthetic"], "pass -o DIR too"),
         ([MODEL, "--device", "replay", "--input", SAMPLES / "int8/0_1.dump_Output0.dump"], "Output0.dump"),

@@ -160,9 +160,10 @@ def test_after_a_hang_only_the_run_that_confirms_it_gets_the_whole_time_limit(mo
     assert device.timeout == 3600
 
 
-def test_a_runner_that_fails_on_anything_is_not_set_up(model):
-    with pytest.raises(SetupError, match="check how it is set up"):
-        debug(model, raising(Crash("no such library"), lambda step: True))
+@pytest.mark.parametrize("error", [Crash("no such library"), Refusal("it takes only floats")], ids=str)
+def test_a_runner_that_fails_on_anything_is_not_set_up(model, error):
+    with pytest.raises(SetupError, match=f"{error}.*check how it is set up"):
+        debug(model, raising(error, lambda step: True))
 
 
 def test_a_layer_that_varies_is_unstable(model):

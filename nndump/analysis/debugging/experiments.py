@@ -12,10 +12,11 @@ from pathlib import Path
 from nndump.analysis import pipeline
 from nndump.analysis.evidence import Agreement, Evidence
 from nndump.analysis.locate.search import Budget
-from nndump.analysis.locate.source_model import Source
 from nndump.analysis.results import NetworkResult
 from nndump.core import Graph, Network, Port, Progress, Request, StoredTensor, Tensor
 from nndump.devices import Device, Hang, Placement, RunError, Where
+from nndump.devices.borrowing import with_borrowed
+from nndump.devices.litert import LiteRt
 from nndump.formats.editing import Editor, Piece, open_editor
 from nndump.formats.models import read_graph
 
@@ -55,17 +56,11 @@ class Judge:
 
     backend: str | None
     budget: int | None
-    open_source: Callable[[bytes], Source]  # A model, with another runtime for the layers that replay lacks.
 
-    def evidence(
-        self, graph: Graph, observed: Sequence[Observed], *, search: bool, model: bytes | None = None
-    ) -> Evidence:
+    def evidence(self, graph: Graph, observed: Sequence[Observed], *, search: bool) -> Evidence:
         """Without `search` for a cause, the answer is quick, and a fault that stays within rounding is missed."""
         network = Network(0, tuple(each.as_request() for each in observed), graph, backend=self.backend)
-        budget = Budget(self.budget if search else 0)
-        evidence = pipeline.examine(network, None, budget)
-        unreplayed = any(each.candidate and not each.metrics for each in evidence.by_replay.values())
-        return pipeline.examine(network, self.open_source(model), budget) if model and unreplayed else evidence
+        return pipeline.examine(network, None, Budget(self.budget if search else 0))
 
     def __call__(self, graph: Graph, observed: Sequence[Observed], *, search: bool) -> NetworkResult:
         return pipeline.decided(self.evidence(graph, observed, search=search))
@@ -78,7 +73,6 @@ class Outcome:
     graph: Graph
     observed: Observed
     judge: Judge
-    model: bytes | None  # The file that ran, unless it held other graphs too.
     search: bool = False
     error: RunError | None = None
     placement: Placement = field(default_factory=Placement)
@@ -86,7 +80,7 @@ class Outcome:
 
     @cached_property
     def evidence(self) -> Evidence:
-        return self.judge.evidence(self.graph, [self.observed], search=self.search, model=self.model)
+        return self.judge.evidence(self.graph, [self.observed], search=self.search)
 
     @cached_property
     def result(self) -> NetworkResult:
@@ -117,8 +111,11 @@ class Outcome:
 class Lab:
     """A device, with a count of its runs by purpose."""
 
-    def __init__(self, device: Device, judge: Judge, folder: Path, progress: Progress) -> None:
+    def __init__(
+        self, device: Device, judge: Judge, folder: Path, progress: Progress, reference: LiteRt | None
+    ) -> None:
         self.device = device
+        self.reference = reference  # LiteRT's reference kernels, if the model is for them and they are installed.
         self.judge = judge
         self.folder = folder  # For the edited models.
         self.runs: Counter[str] = Counter()
@@ -135,8 +132,30 @@ class Lab:
 
     def save(self, model: bytes, suffix: str, stem: str = "model") -> Path:
         path = self.folder / f"{stem}{suffix}"
+        path.unlink(missing_ok=True)  # The graph of the last one may still be mapped from it.
         path.write_bytes(model)
         return path
+
+    def read(self, path: Path) -> Graph:
+        return self._lent(read_graph(path), path)
+
+    def edit(self, path: Path) -> Editor:
+        editor = open_editor(path)
+        editor.graph = self._lent(editor.graph, path)
+        return editor
+
+    def _lent(self, graph: Graph, path: Path) -> Graph:
+        """With LiteRT's kernels for the operators that replay lacks."""
+        return with_borrowed(graph, path, self.reference) if self.reference else graph
+
+    def is_valid(self, model: bytes, inputs: Sequence[Tensor]) -> bool:
+        """Unless LiteRT's reference kernels fail on it too."""
+        try:
+            if self.reference:
+                self.reference.run(self.save(model, ".tflite"), inputs)
+        except RunError:
+            return False
+        return True
 
     def run(
         self, path: Path, graph: Graph, inputs: Sequence[Tensor], *, search: bool = False, patient: bool = False
@@ -145,7 +164,7 @@ class Lab:
         done = self.runs[self._purpose] - self._start
         self._progress(self._task, done, max(self._expected_runs, done + 1))
         self.runs[self._purpose] += 1
-        outcome = Outcome(graph, Observed(inputs, ()), self.judge, path.read_bytes(), search)
+        outcome = Outcome(graph, Observed(inputs, ()), self.judge, search)
         limit, start = self.device.timeout, time.monotonic()
         if self._has_hung and self.has_worked and not patient:
             self.device.timeout = min(limit, max(round(_PATIENCE * self._slowest), _LEAST_PATIENCE))
@@ -165,7 +184,7 @@ class Lab:
     def run_built(self, model: bytes, suffix: str, inputs: Sequence[Tensor], *, search: bool = False) -> Outcome:
         """It is judged by what the file says, and not by what was meant, so a slip in writing accuses no device."""
         path = self.save(model, suffix)
-        return self.run(path, read_graph(path), inputs, search=search)
+        return self.run(path, self.read(path), inputs, search=search)
 
     def run_pieces(
         self,
@@ -182,11 +201,10 @@ class Lab:
         fed = [tensor for own in inputs for tensor in own]
         together = self.run(path, pieces[0].graph, fed, search=search, patient=patient)
         outputs = iter(together.observed.outputs)
-        model = together.model if len(pieces) == 1 else None
         outcomes = []
         for piece, own, on_cpu in zip(pieces, inputs, _fallen(path, pieces, together.placement), strict=True):
             observed = Observed(own, list(islice(outputs, len(piece.outputs))))
-            outcomes.append(replace(together, graph=piece.graph, observed=observed, model=model, on_cpu=on_cpu))
+            outcomes.append(replace(together, graph=piece.graph, observed=observed, on_cpu=on_cpu))
         return outcomes
 
 

@@ -31,7 +31,6 @@ class Locator:
         self.spoiled: set[int] = set()  # Operators that looked wrong when exposed, and are right in their own model.
         self.miscopied: Outcome | None = None  # The run in which the device spoiled a tensor that it only copied.
         self._suspects: dict[int, Outcome] = {}  # Of the last survey, with the run in which each looked wrong.
-        self._unreplayed: set[int] = set()
         self._spare_runs = 2 * run_allowance(cutter.editor)  # For pieces that show nothing.
         self._too_many = math.inf  # Operators in a piece that was refused only for being exposed.
 
@@ -42,7 +41,6 @@ class Locator:
         doubtful = self._survey_all()
         if self.miscopied:
             return
-        self._judge_unreplayed()
         ends = [layer.inputs[0] for layer in self.editor.graph.outputs]
         as_exposed = not whole.error and identical(whole.observed.outputs, at(self.exposed, ends))
         if not self.faults or not (as_exposed or whole.error or any(fault.unstable for fault in self.faults)):
@@ -125,7 +123,7 @@ class Locator:
     def _note(self, positions: Sequence[int], outcome: Outcome) -> None:
         ports = [layer.inputs[0] for layer in outcome.graph.outputs]
         values = dict(zip(ports, outcome.observed.outputs, strict=True))
-        judged = replace(outcome, observed=replace(outcome.observed, layers=values), model=None)
+        judged = replace(outcome, observed=replace(outcome.observed, layers=values))
         on_device = {port: tensor for port, tensor in values.items() if self.cutter.writer(port) not in outcome.on_cpu}
         self.cutter.latest |= on_device
         self.exposed = on_device | self.exposed
@@ -133,12 +131,8 @@ class Locator:
             self.unjudged.pop(position, None)
         for row in judged.evidence.layers:
             owner = self.editor.position_of(row.layer.candidate) if row.layer.candidate else None
-            if owner is None or owner in outcome.on_cpu:
-                continue
-            if row.blamed or row.agreement.exceeds:
+            if owner is not None and owner not in outcome.on_cpu and (row.blamed or row.agreement.exceeds):
                 self._suspects[owner] = judged
-            elif row.local_error is None:
-                self._unreplayed.add(owner)
 
     def _blame_crash(self, position: int, outcome: Outcome) -> None:
         self._check_set_up(outcome)
@@ -150,13 +144,15 @@ class Locator:
 
     def _check_set_up(self, outcome: Outcome) -> None:
         """A runner that fails on every model must not be taken for a fault in each operator."""
-        if self.cutter.lab.has_worked or isinstance(outcome.error, Refusal):
+        # A device may decline several kinds of operator, and a lone Reshape too.
+        patience = min(_FEW, len(self.editor.operators)) - 1 if isinstance(outcome.error, Refusal) else 0
+        if self.cutter.lab.has_worked or len(self.faults) < patience:
             return
         for kind in ("Reshape", "Addition"):
             trivial = self.cutter.run_trivial(kind, outcome.observed.inputs[0])
             if not (trivial and trivial.error):
                 return
-        cause = "It fails on a lone Reshape and a lone Addition too, so check how it is set up"
+        cause = "It does not run a lone Reshape or Addition either, so check how it is set up, and which types it takes"
         raise SetupError(f"{self.editor.path}: {self.cutter.whole.error}. {cause}.")
 
     def _is_believed(self, position: int) -> bool:
@@ -212,13 +208,6 @@ class Locator:
         inputs = [self.cutter.feed(port) for port in self.editor.inputs_of(position)]
         self.faults.append(Fault((position,), outcome, inputs, position, unstable, confirmed=False))
         self.spoiled.discard(position)
-
-    def _judge_unreplayed(self) -> None:
-        """An operator that replay lacks is run alone, and held against another runtime's run of the same file."""
-        for position in self.cutter.rest():
-            alone = self.cutter.run([position]) if position in self._unreplayed else None
-            if alone and alone.wrong:
-                self.faults += filter(None, [self.cutter.reproduce([position], alone)])
 
     def _run_again(self) -> None:
         first, again = self.cutter.whole, self.cutter.run_whole()

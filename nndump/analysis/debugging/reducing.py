@@ -16,12 +16,12 @@ from nndump.analysis.debugging.values import expected_outputs, replayed
 from nndump.analysis.evidence import Cause, Finding, is_explained
 from nndump.core import Port, Tensor
 from nndump.core.ops import spec
-from nndump.devices import Hang, RunError
+from nndump.devices import Hang
 from nndump.formats.editing import CannotEdit, Editor, Piece, open_editor
 
 MOST_RUNS = 40
 _MOST_HANGS = 6  # Each run that still fails takes the whole time limit.
-_SEEDS = 3
+_SEEDS = 6
 _UNSTABLE_TRIES = 3
 # Kernels work on blocks of a power of two, so faults often start just beyond one.
 _SIZES = sorted({*range(1, 7), *(2**power + more for power in range(3, 20) for more in (0, 1))})
@@ -54,7 +54,7 @@ class Reducer:
         original = self.case
         plain = partial(shrinking.synthetic, like=original, seed=0, plain=True)
         varied = [partial(shrinking.synthetic, like=original, seed=seed, plain=False) for seed in range(_SEEDS)]
-        self._make_up([plain, *varied])
+        self._make_up([plain, *varied[: _SEEDS // 2]])
         for axis in self._axes():
             self._shrink(axis)
         if self._refill is not plain:  # What is small may fail on values that were too tame for it when it was large.
@@ -62,7 +62,7 @@ class Reducer:
         if any(layer.weights["bias"].data.any() for layer in self.case.graph if "bias" in layer.weights):
             self._attempt(lambda: shrinking.without_bias(self.case))
         synthetic = bool(self._refill) and not open_editor(self.lab.save(self.model, self.editor.suffix)).opaque
-        expected = expected_outputs(self.case.graph, self.case.inputs) or self._by_litert(self.model, self.case) or ()
+        expected = expected_outputs(self.case.graph, self.case.inputs)
         actual, evidence = tuple(self.outcome.observed.outputs), self._evidence(finding)
         return Reproducer(self.model, self.case.graph, self.case.inputs, expected, actual, evidence, synthetic)
 
@@ -94,21 +94,10 @@ class Reducer:
             return False
         run = partial(self.lab.run_built, model, self.editor.suffix, case.inputs, search=self._search)
         outcome = self._fails(run)
-        if not outcome or (outcome.error and self._by_litert(model, case) == ()):
+        if not outcome or (outcome.error and not self.lab.is_valid(model, case.inputs)):
             return False  # A device may well crash on a model that is not valid.
         self.case, self.model, self.outcome = case, model, outcome
         return True
-
-    def _by_litert(self, model: bytes, case: Case) -> tuple[Tensor, ...] | None:
-        """The outputs of LiteRT's reference kernels: none if they fail, and None if they cannot be asked."""
-        source = self.lab.judge.open_source(model)
-        if not source.runtime:
-            return None
-        try:
-            values = source.runtime([tensor.data for tensor in case.inputs])
-        except RunError:
-            return ()
-        return tuple(values[layer.inputs[0]] for layer in source.graph.outputs)
 
     def _given(self) -> dict[Port, Tensor]:
         return dict(zip(self.editor.inputs_of(*self.fault.positions), self.fault.inputs, strict=True))
@@ -184,14 +173,18 @@ class Reducer:
 
 
 def _relative_error(outcome: Outcome) -> float:
-    """The largest error, as a share of its output's range."""
+    """The largest error, as a share of its output's range. One in a value that should saturate shows less plainly."""
     if outcome.error:
         return np.inf
     shares = [0.0]
-    for row, tensor in zip(outcome.result.tensors, outcome.observed.outputs, strict=True):
-        if not np.isfinite(tensor.real).all():
+    for row, actual in zip(outcome.result.tensors, outcome.observed.outputs, strict=True):
+        if not np.isfinite(actual.real).all():
             return np.inf
-        low, high = tensor.info.real_range if tensor.info.quantization else (0.0, float(np.abs(tensor.real).max()))
-        error = row.metrics.max_abs_error if row.metrics else 0.0
-        shares.append(error / max(high - low, error) if error else 0.0)
+        if not row.reference:
+            continue
+        expected = row.reference.load().real.reshape(actual.shape)
+        low, high = actual.info.real_range if actual.info.quantization else (-np.inf, np.inf)
+        error = np.max(np.abs(actual.real - expected), initial=0.0, where=(low < expected) & (expected < high))
+        span = high - low if actual.info.quantization else np.abs(actual.real).max()
+        shares.append(float(error / max(span, error)) if error else 0.0)
     return max(shares)

@@ -14,13 +14,13 @@ from nndump.analysis.debugging.reducing import MOST_RUNS, Reducer
 from nndump.analysis.debugging.results import Reproducer
 from nndump.analysis.debugging.values import seeded
 from nndump.analysis.debugging.workarounds import find_replacement
-from nndump.analysis.evidence import Cause, Evidence, Finding, LayerRef, Located, culprit, is_explained, remark
+from nndump.analysis.evidence import Cause, Evidence, Finding, LayerRef, Located, Site, culprit, is_explained, remark
 from nndump.analysis.locate.explain import with_reach
 from nndump.analysis.results import NetworkResult
 from nndump.core import Problem, Tensor
 from nndump.core.wording import numbered
 from nndump.devices import Placement, Where
-from nndump.formats.editing import CannotEdit, Editor, open_editor
+from nndump.formats.editing import CannotEdit, Editor
 
 Requests = Mapping[int, Sequence[Tensor]]
 
@@ -80,6 +80,8 @@ class Session:
         elif not fault.confirmed and not fault.unstable:
             evidence += "; it could not be confirmed alone"
         found = replace(found, evidence=evidence, layer=None, requests=(), operators=fault.positions)
+        if found.error_in:  # The outputs of a piece are not the model's.
+            found = replace(found, error_in=Site(layer=self.editor.operators[fault.positions[-1]][0]))
         # What the search reproduced in a run of operators stays an inference.
         if not (named and len(fault.positions) > 1):
             found = replace(found, located_by=Located.DEVICE)
@@ -131,7 +133,7 @@ class Session:
             replacements.append(replacement)
         try:
             model = self.editor.replace({each.position: each.graph for each in replacements})
-            obstacle = self._obstacle(open_editor(self.lab.save(model, self.editor.suffix, "workaround")))
+            obstacle = self._obstacle(self.lab.edit(self.lab.save(model, self.editor.suffix, "workaround")))
         except CannotEdit as error:
             obstacle = str(error)
         if obstacle:
@@ -152,13 +154,13 @@ class Session:
 
     def conclude(self, findings: Sequence[Finding]) -> NetworkResult:
         """As `check` would judge the outputs beside the layer values, with the findings that the device confirmed."""
-        graph, model = self.editor.graph, self._cutters[0].whole.model
+        graph = self.editor.graph
         observed = [replace(locator.observed, number=number) for number, locator in self._locators.items()]
-        evidence = self.lab.judge.evidence(graph, observed, search=False, model=model)
+        evidence = self.lab.judge.evidence(graph, observed, search=False)
         if not findings and evidence.findings and all(cutter.whole.passed for cutter in self._cutters):
             # The values were gathered from several models, and need not follow from each other.
             bare = [replace(each, layers={}) for each in observed]
-            evidence = self.lab.judge.evidence(graph, bare, search=False, model=model)
+            evidence = self.lab.judge.evidence(graph, bare, search=False)
         found = findings or [with_reach(finding, graph) for finding in self._unlocated(evidence)]
         # Beside a finding, the remarks are of the search that was left out here.
         gaps = [gap for gap in evidence.gaps if gap.blocking or not found]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nndump.analysis.debugging.values import magnitude, seeded
+from nndump.analysis.debugging.values import magnitude, resembling, seeded
 from nndump.core import FloatArray, Graph, Layer, Port, Quantization, Tensor, TensorInfo
 from nndump.core.ops import spec
 from nndump.formats.editing import CannotEdit
@@ -142,7 +142,9 @@ def synthetic(case: Case, like: Case, seed: int, *, plain: bool) -> Case:
     """With made-up inputs and weights, of the magnitudes in `like`, and no names. `plain` weights are all equal."""
     random = np.random.default_rng(seed)
     fed = zip(case.graph.inputs, like.inputs, strict=True)
-    inputs = tuple(seeded(layer.outputs[0], random, tensor) for layer, tensor in fed)
+    # Some faults need values from the whole range, and others need those that the layer was calibrated for.
+    draw = resembling if seed % 2 else seeded
+    inputs = tuple(draw(layer.outputs[0], random, tensor) for layer, tensor in fed)
 
     def change(layer: Layer, inputs: list[FloatArray]) -> Layer:
         if "weights" in layer.weights:

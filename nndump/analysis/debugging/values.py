@@ -43,10 +43,20 @@ def scene(info: TensorInfo, random: np.random.Generator) -> Tensor:
                 np.arange(side) >> octave if axis in axes else np.zeros(side, int) for axis, side in enumerate(sides)
             ]
             coarse = random.normal(size=(batch, *(each[-1] + 1 for each in cells), channels))
-            total += coarse[np.ix_(range(batch), *cells, range(channels))]
+            total += coarse[np.ix_(np.arange(batch), *cells, np.arange(channels))]
     low, high = info.real_range if info.quantization else (-1.0, 1.0)
     share = (np.argsort(np.argsort(total, None)).reshape(total.shape) + 0.5) / total.size  # Evenly from 0 to 1.
     return Tensor.from_real(low + share * (high - low), info)
+
+
+def resembling(info: TensorInfo, random: np.random.Generator, like: Tensor) -> Tensor:
+    """Made-up values with about the mean and the spread of `like`, to an eighth of its magnitude."""
+    made = scene(info, random)
+    if not (made.dtype.is_float or made.dtype.is_quantized) or made.data.size < 2 or not np.isfinite(like.real).all():
+        return made
+    grain = magnitude(like) / 8
+    mean, spread = np.round(like.real.mean() / grain) * grain, np.ceil(like.real.std() / grain) * grain
+    return Tensor.from_real(mean + spread * (made.real - made.real.mean()) / (made.real.std() or 1.0), info)
 
 
 def magnitude(tensor: Tensor) -> float:

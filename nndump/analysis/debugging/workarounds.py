@@ -11,7 +11,6 @@ from nndump.analysis.debugging.rewrites import REWRITES, Draft, Rewrite, copy_be
 from nndump.analysis.debugging.values import expected_outputs, seeded
 from nndump.core import Graph, Tensor
 from nndump.formats.editing import CannotEdit, Editor
-from nndump.formats.models import read_graph
 
 _UNSTABLE_RUNS = 4  # In which a rewrite must be right, where the operator itself sometimes was.
 
@@ -40,7 +39,7 @@ def find_replacement(lab: Lab, editor: Editor, fault: Fault) -> Replacement | No
             rewrite(alone)
         except CannotEdit:
             continue
-        if not _is_equivalent(lab, piece.graph, read_graph(lab.save(model, editor.suffix)), inputs):
+        if not _is_equivalent(lab, piece.graph, lab.read(lab.save(model, editor.suffix)), inputs):
             continue
         runs = range(_UNSTABLE_RUNS if fault.unstable else 1)
         outcomes = (lab.run_built(model, editor.suffix, inputs, search=True) for _ in runs)
