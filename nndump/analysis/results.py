@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nndump.analysis.evidence import (
+    REPLAY,
     Backend,
     Cause,
     Evidence,
@@ -104,6 +105,11 @@ class NetworkResult:
     """By the id of a layer in `graph`, measured or not: the findings whose error reaches it."""
     quantization_loss: QuantizationLoss | None = None  # If one side's model is the other's, quantized.
     backend: Backend | None = None  # The candidate's, if it is known or an exact arithmetic fits.
+
+    @property
+    def of_models(self) -> bool:
+        """Whether two models were run here, so that no device took part."""
+        return bool(self.backend and self.backend.name == REPLAY)
 
     @property
     def graph(self) -> Graph | None:

@@ -54,9 +54,10 @@ def diff(
     limits = Tolerance(tolerance or "cts", atol, rtol, given=(tolerance, atol, rtol) != (None, None, None))
     backend = backend_named(backend)
     if sources := run_inputs.as_sources(inputs):
-        if model or layers or reference_layers or info:
-            raise NndumpError("two models bring their own types and layer values; give only --input with them.")
+        if model or layers or reference_layers or info or backend:
+            raise NndumpError("two models are run here, and bring their own types and layer values; give only --input.")
         captures = run_both(_model(reference), _model(candidate), sources, progress)
+        backend = captures[1].networks[0].backend
     else:
         captures = _open(reference, reference_layers, model, info), _open(candidate, layers, model, info)
     models = Sources(on_disk(Path(model)) if model else None)

@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+from nndump.analysis.evidence import REPLAY
 from nndump.api.run_inputs import Given, Source, at_size_of, gather
 from nndump.core import Capture, Network, NndumpError, Problem, Progress, Request, StoredTensor, Tensor, TensorInfo
 from nndump.core.wording import count
@@ -71,7 +72,8 @@ def _run(model: HostModel, requests: Requests, notes: Sequence[str], progress: P
         said += result.notes
         ran.append(Request(number, _held("Input", inputs), _held("Output", result.outputs)))
     problems = tuple(Problem(note, blocking=False) for note in dict.fromkeys(said))
-    return Capture(model.path, (Network(0, tuple(ran), model.graph, model_path=model.path),), problems=problems)
+    network = Network(0, tuple(ran), model.graph, model_path=model.path, backend=REPLAY)
+    return Capture(model.path, (network,), problems=problems)
 
 
 def _held(role: str, tensors: Sequence[Tensor]) -> dict[int, StoredTensor]:

@@ -12,6 +12,8 @@ def basis(result: NetworkResult, comparison: Comparison) -> Rows:
     """Each row is a label and its sentences. Two bare tensors need none."""
     if not result.candidate:
         return []
+    if result.of_models:
+        return [("Measured", f"Both models were run here on {count(len(result.requests), 'request')}, with no device.")]
     measured = _measured(result)
     rows = [("Measured", measured), ("Inferred", _inferred(result))]
     rows += [("Backend", _backend(result.backend) if result.backend and measured else ""), *device_rows(comparison)]

@@ -132,7 +132,7 @@ def _reach(finding: Finding, result: NetworkResult) -> Iterator[str]:
     if later:
         own = "has a fault of its own" if len(later) == 1 else "have faults of their own"
         yield f"After it, {some(map(layer_name, later))} {own}."
-    if not finding.inherited:
+    if not finding.inherited or result.of_models:
         return
     many = finding.inherited > 1
     layers = f"The {'other ' * bool(later)}{f'{finding.inherited:,} layers' if many else 'layer'} after it"

@@ -29,6 +29,8 @@ def next_step(comparison: Comparison) -> NextStep | None:
     unlocated = [each for each in comparison.networks if each.verdict.exit_code and not any(map(blamed, each.findings))]
     if comparison.command == "debug" or not comparison.candidate or not comparison.verdict.exit_code:
         return None
+    if comparison.networks and all(map(_lies_in_the_models, comparison.networks)):
+        return None
     inferred = [each for each in comparison.networks if any(map(_is_inferred, each.findings))]
     if inferred and not unlocated:
         return _step("To confirm the layer on the device, and get a reproducer", _debug(inferred[0], comparison))
@@ -48,6 +50,12 @@ def next_step(comparison: Comparison) -> NextStep | None:
         return _step("To see whether the device does this outside the application", _debug(worst, comparison))
     aim = "find the layer" if worst.findings else "judge each layer"
     return _step(f"To {aim} by running the model on the device", _debug(worst, comparison))
+
+
+def _lies_in_the_models(result: NetworkResult) -> bool:
+    """Then no device has more to tell."""
+    ways = {(finding.located_by, finding.cause) for finding in result.findings}
+    return result.of_models or ways == {(Located.MODELS, Cause.WEIGHTS)}
 
 
 def _is_inferred(finding: Finding) -> bool:

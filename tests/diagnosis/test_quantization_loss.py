@@ -113,7 +113,7 @@ def test_one_scale_for_unequal_channels_is_a_loss_in_the_weights(tmp_path):
 
 
 @pytest.mark.parametrize("also_flipped", [False, True])
-def test_retraining_is_one_finding_and_hides_no_fault(tmp_path, also_flipped):
+def test_retraining_is_one_finding_and_hides_no_fault(tmp_path, cli, also_flipped):
     net, end = small_network()
     floating, random = net.save(tmp_path / "float.tflite", end), np.random.default_rng(0)
 
@@ -130,6 +130,9 @@ def test_retraining_is_one_finding_and_hides_no_fault(tmp_path, also_flipped):
     flipped = [("weight_layout", operator(net, "DEPTHWISE_CONV_2D").outputs[0].name)] * also_flipped
     assert blamed(result) == [("weights", None), *flipped]
     assert "in 5 of 6 layers" in result.findings[0].evidence
+    shown = cli("diff", floating, quantized, "-i", record(tmp_path / "inputs", net, floating)).stdout
+    assert "with no device" in shown
+    assert not any(words in shown for words in ("nndump debug", "Backend", "not measured"))
 
 
 def test_captures_give_the_table_of_their_models(tmp_path):

@@ -9,7 +9,7 @@ from itertools import chain
 import numpy as np
 
 from nndump.analysis import thresholds
-from nndump.analysis.evidence import Backend, Known
+from nndump.analysis.evidence import REPLAY, Backend, Known
 from nndump.analysis.locate.segments import ObservedTensor, cut
 from nndump.analysis.locate.trial import Observation
 from nndump.analysis.tensors.metrics import Mask, absolute_error
@@ -48,7 +48,7 @@ def choose_backend(network: Network, requests: Sequence[Request], *, in_float: b
     assert graph is not None
     name = network.backend or _in_dot(graph)
     choice = Choice(name, Known.STATED if network.backend else Known.DOT)
-    if in_float or not any(info.quantization for layer in graph for info in layer.outputs):
+    if in_float or name == REPLAY or not any(info.quantization for layer in graph for info in layer.outputs):
         return choice
     if name in BACKENDS:
         own = builds(graph, name)
