@@ -158,6 +158,23 @@ def test_a_model_that_takes_and_gives_floats(tmp_path):
     assert (row.layer.type, row.sqnr_db) == ("Quantize", pytest.approx(10 * np.log10(4 * 255**2), abs=0.2))
 
 
+@pytest.mark.parametrize("precision", ["float16", "int16"])
+def test_finer_types_are_noise_too(tmp_path, precision):
+    net = Builder()
+    end = net.conv(net.conv(net.input(1, 6, 6, 3), 4), 4)
+    assert nndump.diff(*twins(tmp_path, net, end, precision=precision), inputs=net.inputs()).verdict == "noise"
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_request_that_overflows_the_float_model_does_not_spoil_the_table(tmp_path):
+    net = Builder()
+    models = twins(tmp_path, net, net.conv(net.conv(net.input(1, 6, 6, 3), 4), 4))
+    (plain,) = net.inputs()
+    alone, both = (nndump.diff(*models, inputs=inputs) for inputs in ([plain], [plain, plain * np.float32(np.inf)]))
+    assert both.verdict == "different"
+    assert loss_of(both).layers == loss_of(alone).layers
+
+
 def test_the_command_and_its_exports(tmp_path, cli):
     net, end = small_network()
     end.name = "<b>[red]"

@@ -252,7 +252,7 @@ def disagreeing(expected: Tensor, actual: Tensor) -> npt.NDArray[np.bool_]:
         wrong = ~(gap <= allowed + 4 * DataType.FLOAT32.epsilon * np.abs(first))
         if wrong.any():
             wrong &= ~((first == second) | (np.isnan(first) & np.isnan(second)))
-            epsilon = max(_epsilon(expected), _epsilon(actual))
+            epsilon = max(precision_of(expected), precision_of(actual))
             wrong &= ~(gap <= allowed + epsilon * np.maximum(np.abs(first), 2.0**-14) * 0.51)
     return np.asarray(wrong)
 
@@ -262,8 +262,8 @@ def steps_of(tensor: Tensor) -> FloatArray:
     return np.abs(quantization.scale_array(len(tensor.shape))) if quantization else np.zeros(())
 
 
-def _epsilon(tensor: Tensor) -> float:
-    """A float32 tensor that was once stored as float16 is only as fine as that."""
+def precision_of(tensor: Tensor) -> float:
+    """Its type's epsilon. A float32 tensor that was once stored as float16 is only as fine as that."""
     if tensor.dtype is DataType.FLOAT32 and np.array_equal(tensor.data.astype(np.float16), tensor.data):
         return DataType.FLOAT16.epsilon
     return tensor.dtype.epsilon

@@ -22,6 +22,7 @@ from nndump.analysis.evidence import (
 )
 from nndump.analysis.graphdiff.alignment import Alignment
 from nndump.analysis.graphdiff.changes import find_changes, undo
+from nndump.analysis.graphdiff.constants import precision_of
 from nndump.analysis.locate.explain import shared_error, with_errors, with_reach
 from nndump.analysis.locate.non_finite import trace
 from nndump.analysis.locate.quantization_loss import saturating
@@ -189,6 +190,12 @@ def _is_half(graph: Graph) -> bool:
     return any(layer.half for layer in graph) or DataType.FLOAT16 in _types(graph)
 
 
+def _has_half_weights(graph: Graph) -> bool:
+    """A .tflite keeps them behind DEQUANTIZE, so they are float32 by the time that a layer reads them."""
+    kernels = [layer.weights["weights"] for layer in graph if "weights" in layer.weights]
+    return any(precision_of(kernel) == DataType.FLOAT16.epsilon for kernel in kernels)
+
+
 def _harm(ends: Mapping[Port, Port], wanted: Mapping[Port, FloatArray], got: Mapping[Port, FloatArray]) -> float:
     """The error of the worst output, as a share of its values."""
     errors = ((rms(got[own] - wanted[other]), rms(wanted[other])) for own, other in ends.items())
@@ -207,7 +214,8 @@ def _within_precision(
     limited = _replay_with(fine, saturating({other: graph.info(own).real_range for own, other in ports.items()}))
     saturated = saturating({own: fine.graph.info(other).real_range for own, other in ports.items()})
     own_values = _replay_with(coarse, saturated)
-    half = {layer.id for layer in graph} if _is_half(graph) or _is_half(fine.graph) else set()
+    in_half = any(_is_half(side) or _has_half_weights(side) for side in (graph, fine.graph))
+    half = {layer.id for layer in graph} if in_half else set()
     arithmetic = BeforeQuantization(graph, half) if _is_quantized(graph) else AnyBackend(half)
     observed = {own: ObservedTensor(limited[other], 6) for own, other in ends.items()}
     trial = Trial(Segment(graph, graph.layers, tuple(ends)), coarse.inputs, observed, arithmetic)

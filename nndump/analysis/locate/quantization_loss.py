@@ -167,6 +167,10 @@ class _Run:
         inputs = [Port(layer.id) for layer in self.twins.quantized.inputs]
         return replay(self.twins.quantized, self._rounded(inputs)).values
 
+    def _is_finite(self, twin: Port) -> bool:
+        """No integer stands for NaN or infinity. The comparison of the outputs reports those."""
+        return twin in self.exact and bool(np.isfinite(self.exact[twin]).all())
+
     def _rounded(self, ports: Collection[Port]) -> dict[Port, FloatArray]:
         twins = self.twins
         known = [port for port in ports if twins.ports.get(port) in self.exact]
@@ -176,7 +180,7 @@ class _Run:
         """What the stage that ends in `port` makes of the float model's values."""
         twins, twin = self.twins, self.twins.ports[port]
         segment, in_float = twins.stages[port]
-        if twin not in self.exact:
+        if not self._is_finite(twin):
             return None
         given = self._rounded(segment.sources)
         moved = {twins.ports[p]: values.reshape(self.exact[twins.ports[p]].shape) for p, values in given.items()}
@@ -207,7 +211,7 @@ class _Run:
         results = {}
         for index, port in twins.outputs.items():
             twin = twins.ports[port]
-            if twin in self.exact and port in self.quantized and self.exact[twin].size == self.quantized[port].size:
+            if self._is_finite(twin) and port in self.quantized and self.exact[twin].size == self.quantized[port].size:
                 steps = (self.exact[twin], clipped[twin], unrounded[port], self.quantized[port])
                 results[index] = _Result(*(values.ravel() for values in steps))
         return results
@@ -220,8 +224,8 @@ class _Run:
         later = twins.floating.downstream(twin.layer) - {twin.layer}
         spoiled = {**self.exact, twin: self.exact[twin] + result.stored - result.expected}
         values = replay([layer for layer in twins.floating if layer.id in later], spoiled).values
-        ends = {index: twins.ports[end] for index, end in twins.outputs.items() if twins.ports[end] in self.exact}
-        return {index: values[end] - self.exact[end] for index, end in ends.items()}
+        ends = {index: twins.ports[end] for index, end in twins.outputs.items()}
+        return {index: values[end] - self.exact[end] for index, end in ends.items() if self._is_finite(end)}
 
 
 def saturating(limits: Mapping[Port, tuple[float, float]]) -> Finish:
@@ -334,4 +338,4 @@ def _energy(values: FloatArray) -> float:
 def _decibels(signal: float, error: float) -> float:
     if not error:
         return math.inf
-    return 10 * math.log10(signal / error) if signal else -math.inf
+    return 10 * (math.log10(signal) - math.log10(error)) if signal else -math.inf
