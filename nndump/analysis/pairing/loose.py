@@ -169,7 +169,8 @@ def _by_content(references: Sequence[Loose], candidates: Sequence[Loose]) -> dic
         )
         if not columns:
             continue
-        table, own = _prints([expected[at] for at in columns], size), _prints([actual[at] for at in rows], size)
+        prints = _prints([*(expected[at] for at in columns), *(actual[at] for at in rows)], size)
+        table, own = prints[: len(columns)], prints[len(columns) :]
         places, shapes = (
             np.arange(len(columns)) / len(columns),
             np.array([hash(expected[at].info.shape) for at in columns]),
