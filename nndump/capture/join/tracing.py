@@ -5,7 +5,7 @@ Both files keep a layer's inputs in slot order, so the walk never has to choose 
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import islice, pairwise, product
 from typing import NamedTuple
 
@@ -104,6 +104,9 @@ class _Tracer:
             group = [*clamp, self.producers(clamp[-1])[0]]
         elif layer.type == "Activation" and "fused_function" in node.params:
             group += self.producers(layer)[:1]
+            # Permutes around the activation may have cancelled before it was fused.
+            while group[-1].type in MOVES and len(group) <= _LOOK_AHEAD:
+                group += self.producers(group[-1])[:1]
         if group[-1].type == "BatchNormalization" and node.type in ("Convolution2d", "DepthwiseConvolution2d"):
             group += self.producers(group[-1])[:1]
         while node.type == "Constant" and group[-1].type in ("Dequantize", *MOVES) and len(group) <= _LOOK_AHEAD:
@@ -139,16 +142,18 @@ class _Tracer:
         return bool(order_of(node)) and not order_of(layer)
 
     def bind(self, group: list[Layer], node: Layer, order: Order = ()) -> None:
+        # An activation that was fused in, and is not found here, still changes the node's value.
+        activated = "fused_function" in node.params and group[0].type not in ("Activation", "Minimum")
         for layer in group:
             if layer.id not in self.bound:
-                elsewhere = bool(order) or layer is not group[0] or not same_output(layer, node)
+                elsewhere = activated or bool(order) or layer is not group[0] or not same_output(layer, node)
                 self.places[layer.id] = Place(node, elsewhere)
         self.bound.add(group[0].id)
         producers, sources = self.producers(group[-1]), self.operands(group[-1], node)
         if len(producers) == len(sources) == 2 and self.agreeing(producers, sources) == 0:
             sources = sources[::-1] if self.agreeing(producers, sources[::-1]) == 2 else sources
         if node.type != "DepthToSpace":  # It does the work of the permute that it was made from.
-            order = before_node(before_layer(order, group[-1]), node)
+            order = before_node(reduce(before_layer, group, order), node)
         # The DOT's further inputs are the Constant layers of weights.
         self.pending.extend(_Step(*pair, node, order) for pair in zip(producers, sources, strict=False))
 

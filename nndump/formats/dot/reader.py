@@ -12,6 +12,7 @@ from nndump.formats.dot.labels import Label
 from nndump.formats.dot.scanning import Edge, scan_armnn
 from nndump.formats.files import read_text
 
+_KEEP_RANK = ("Softmax", "LogSoftmax", "Permute", "Transpose", "ChannelShuffle")
 _UNKNOWN = TensorInfo(None)
 _MANY_OUTPUTS = re.compile(r"Splitter|Switch|DetectionPostProcess|PreCompiled|StandIn|Fused|\w*Lstm")
 
@@ -51,13 +52,23 @@ def _layers(nodes: Mapping[int, Label], edges: Sequence[Edge]) -> list[Layer]:
             sources = [sources[slot] for slot in sorted(range(len(sources)), key=origins.__getitem__)]
         if guid in bindings:
             params["binding"] = bindings[guid]
-        if sources and (shape := sources[0].info.shape):
-            params = with_positive_axes(node.type, params, len(shape))
-            if node.type in ("Permute", "Transpose") and len(params.get("axes", ())) > len(shape):
-                params["axes"] = tuple(axis for axis in params["axes"] if axis < len(shape))
+        if sources and (rank := _input_rank(node, sources[0].info, outputs[guid])):
+            params = with_positive_axes(node.type, params, rank)
+            if node.type in ("Permute", "Transpose") and len(params.get("axes", ())) > rank:
+                params["axes"] = tuple(axis for axis in params["axes"] if axis < rank)
         inputs = tuple(Port(edge.source, slots.get(edge, 0) if slots else 0) for edge in sources)
         layers.append(Layer(guid, node.type, node.name, inputs, outputs[guid], params, {}, guid, node.backend))
     return layers
+
+
+def _input_rank(node: Label, arriving: TensorInfo, outputs: Sequence[TensorInfo]) -> int:
+    """Where a backend removed a Reshape, the edge still has the shape from before it. So the output is asked first."""
+    shape = outputs[0].shape if outputs else None
+    if shape and (node.type in _KEEP_RANK or node.params.get("keep_dims")):
+        return len(shape)
+    if shape and node.type == "ArgMinMax" and shape != (1,):
+        return len(shape) + 1
+    return len(arriving.shape or ())
 
 
 def _recover_slots(
