@@ -41,7 +41,8 @@ def matches_by_structure(
         return
     for dot in () if graph.structure_only else dots:
         if (nodes := match_same_guids(layers, dot)) and (ran := _joined(graph, dot)):
-            yield Match(network, graph, layers, _computed_by(nodes, ran, graph), same_process=False, ran=ran)
+            own = {guid: layers[guid] for guid in nodes}
+            yield Match(network, graph, own, _computed_by(nodes, ran, graph), same_process=False, ran=ran)
             return
     groups: Groups = {}
     if network.optimized and ordered:

@@ -1,5 +1,6 @@
 """Gives logged layer values to the networks, requests and ports that they belong to."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -137,17 +138,24 @@ def _not_of_the_model(match: Match, log: LayerLog) -> set[Record]:
     idle = {
         guid
         for guid, layer in match.layers.items()
-        if guid not in match.groups and (match.same_process or layer.is_plumbing or is_weight(layer, weights))
+        if guid not in match.groups and (match.ran or layer.is_plumbing or is_weight(layer, weights))
     }
+    # A constant may be printed in the shape that it was given for broadcasting.
+    idle |= {guid for guid, group in match.groups.items() if group[-1].type == "Constant"}
     return {record for record in log.records if record.guid in idle}
 
 
 def _as_logged(match: Match, records: Mapping[Port, Record]) -> Graph:
     """The model with what a DOT of the logged run would have told: guids, fused layers and float16."""
     graph = match.graph
-    converts = any(TO_HALF.match(layer.name) for layer in match.layers.values())
+    conversions = Counter(layer.shapes.get(0) for layer in match.layers.values() if TO_HALF.match(layer.name))
+    converts = bool(conversions)
     if any(layer.guid is not None for layer in graph) and converts == _had_half_option(graph):
-        return graph
+        drawn = [node for node in match.network.optimized or () if node.type == "ConvertFp32ToFp16"]
+        if not converts or conversions == Counter(info.known_shape for node in drawn for info in node.outputs):
+            return graph
+        # It fell back to float32 in other places, and only its DOT could say where.
+        return Graph(replace(layer, half=_narrows(graph, Port(layer.id))) for layer in graph)
     told = {layer.id: layer for layer in graph}
     wide: set[int] = set()
     for guid, group in match.groups.items():
