@@ -88,7 +88,7 @@ def _tflite_tensors(path: Path, graph: Graph) -> list[ModelTensor]:
     subgraph = decode(path)
     inputs = {operand.index: Port(layer.id) for operand, layer in zip(subgraph.inputs, graph.inputs, strict=True)}
     ports = tensor_ports(path) | inputs
-    used = [operand for op in subgraph.operators for operand in (*op.inputs, *op.outputs) if operand]
+    used = [operand for op in subgraph.operators for operand in (*op.inputs, *op.outputs, *op.intermediates) if operand]
     names = {operand.index: operand.name for operand in (*subgraph.inputs, *used)}
     return [ModelTensor(name, ports.get(index), index) for index, name in names.items()]
 
