@@ -1,13 +1,17 @@
 """What no oracle covers: layers newer than the Arm NN that is at hand, traits, and refusals."""
 
+import re
 from dataclasses import MISSING, fields, replace
 
 import numpy as np
 import pytest
 
 from nndump.core import DataType, Layer, Port, Quantization, Tensor, TensorInfo
+from nndump.core.graph import PLUMBING
 from nndump.core.ops import OPS, OpSpec, moves_only, sum_length
 from nndump.formats.models import read_graph
+from nndump.formats.tflite import translating, wiring
+from nndump.formats.tflite.operands import enum_names
 from nndump.replay.executor import input_ports, replay
 from nndump.replay.layers import KERNELS, UnsupportedLayer, compute
 from tests.paths import ROOT, SAMPLES
@@ -156,3 +160,16 @@ def test_wrong_parameters_are_computed_or_refused_and_inputs_are_never_written(n
                 changed = replace(unshaped, params={**each.params, key: wrong})
                 result = replay([changed], dict(zip(each.inputs, inputs, strict=True)))
                 assert result.unsupported or sum_length(changed, inputs) >= 1
+
+
+def test_the_manual_lists_the_operators_that_replay_lacks():
+    page = (ROOT / "docs/replay.md").read_text(encoding="utf-8").partition("## Operators that replay lacks")[2]
+    listed = set(re.findall(r"`([A-Z][A-Z0-9_]+)`", page.partition("| TFLite, some uses")[0]))
+    unread = set(enum_names("BuiltinOperator").values()) - {*translating._TRANSLATORS, *wiring._SPECIAL}
+    no_operators = {"CUSTOM", "DELEGATE", "PLACEHOLDER_FOR_GREATER_OP_CODES"}
+    assert listed == {name for name in unread - no_operators if not name.startswith("STABLEHLO")}
+
+
+def test_the_manual_describes_every_layer_type():
+    page = (ROOT / "docs/graph-model.md").read_text(encoding="utf-8")
+    assert {name for name in KERNELS if f"`{name}`" not in page} <= PLUMBING
