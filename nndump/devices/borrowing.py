@@ -13,6 +13,7 @@ from nndump.devices.litert import LiteRt
 from nndump.formats.editing import Piece, open_editor
 from nndump.formats.models import sized_model
 from nndump.replay.layers import KERNELS, Borrowed, UnsupportedLayer
+from nndump.replay.state import is_hidden
 
 _RANDOM = {"RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"}
 
@@ -46,10 +47,12 @@ class _Lender:
         self._refused: set[Piece] = set()
 
     def cut(self, layer: Layer) -> Piece | None:
-        """None for a layer that is only a part of an operator, as in a branch of an IF, or that reads no input."""
+        """None for a layer that has state, reads no input, or is only a part of an operator, as in an IF."""
         editor = self._editor
         position = editor.position_of(layer)
         if position is None or len(editor.operators.get(position, ())) != 1:
+            return None
+        if any(is_hidden(editor.graph[port.layer]) for port in layer.inputs):
             return None
         return Piece((position,), editor.inputs_of(position), editor.outputs_of(position), editor.graph)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from nndump.core import FloatArray, Graph, Layer, Port
-from nndump.replay.layers import UnsupportedLayer, compute
+from nndump.replay.layers import KERNELS, Borrowed, UnsupportedLayer, compute
 from nndump.replay.rounding import narrowed, round_output
 
 Kernel = Callable[[Layer, list[FloatArray]], tuple[FloatArray, ...]]
@@ -46,7 +46,11 @@ def replay(
     """
     result = Replay(dict(given))
     for layer in layers:
-        if layer.type in ("Input", "Output") or not all(port in result.values for port in layer.inputs):
+        if layer.type in ("Input", "Output"):
+            continue
+        if not all(port in result.values for port in layer.inputs):
+            if result.unsupported and layer.type not in KERNELS and not isinstance(layer, Borrowed):
+                result.unsupported[layer.id] = f"replay has no {layer.type} layer"  # Not only the first is named.
             continue
         inputs = [result.values[port] for port in layer.inputs]
         with np.errstate(all="ignore"):

@@ -12,15 +12,15 @@ from nndump.core import FloatArray, Graph, Layer, Port, Tensor
 def kept(graph: Graph) -> dict[Port, Port]:
     """For each variable that a request changes: where the request finds it, and where it leaves it."""
     last = {layer.params["variable"]: Port(layer.id) for layer in graph if layer.type == "Assign"}
-    variables = [layer for layer in graph if layer.type == "Variable" and not _is_hidden(layer)]
+    variables = [layer for layer in graph if layer.type == "Variable" and not is_hidden(layer)]
     return {Port(layer.id): last[layer.params["variable"]] for layer in variables if layer.params["variable"] in last}
 
 
 def has_state(graph: Graph) -> bool:
-    return bool(kept(graph)) or any(map(_is_hidden, graph))
+    return bool(kept(graph)) or any(map(is_hidden, graph))
 
 
-def _is_hidden(layer: Layer) -> bool:
+def is_hidden(layer: Layer) -> bool:
     """State that an operator unknown to replay changes has no value in the graph."""
     return layer.type in ("Variable", "Constant") and not (layer.weights or layer.inputs)
 

@@ -6,7 +6,7 @@ import pytest
 import nndump
 from tests.capture.test_folders import save
 from tests.diagnosis.device import blamed, damaged, operator, record
-from tests.diagnosis.test_state import PASSES, says
+from tests.diagnosis.test_state import PASSES, folder, says
 from tests.replay import recurrent_models as models
 from tests.replay.recurrent_models import Flow, constant, litert_requests, random_inputs, saved, tensor
 from tests.tflite_builder import Builder, litert
@@ -118,3 +118,21 @@ def test_without_litert_the_layers_after_it_are_judged_from_its_observed_output(
         assert (result.verdict, blamed(result)) == (verdict, findings)
         assert result.tensors[1].verdict in PASSES
         assert says(result, "REVERSE_SEQUENCE #1")
+
+
+def test_one_with_state_is_judged_only_where_it_began_afresh(tmp_path):
+    random, x = np.random.default_rng(0), tensor(2, 3, 4)
+    shapes = (5, 4), (5, 5), (5,)
+    sides = [
+        [*(models.weights(random, "float32", *each) for each in shapes), tensor(2, 5, variable=True)] for _ in "fb"
+    ]
+    main = Flow(x)
+    options = {"FusedActivationFunction": 4, "MergeOutputs": True}
+    y = main.op(
+        "BIDIRECTIONAL_SEQUENCE_RNN", x, *sides[0], *sides[1], None, None, None, like=tensor(2, 3, 10), **options
+    )
+    model = saved(tmp_path / "m.tflite", main.giving(y))
+    reset = nndump.check(folder(tmp_path / "reset", model, resets=(2, 3), count=3), model=model)
+    assert (reset.verdict in PASSES, says(reset, "replay has no BIDIRECTIONAL_SEQUENCE_RNN layer")) == (True, True)
+    carried = nndump.check(folder(tmp_path / "carried", model, count=3), model=model)
+    assert (carried.verdict, [row.verdict in PASSES for row in carried.tensors]) == ("incomplete", [True, False, False])

@@ -20,6 +20,7 @@ from nndump.analysis.pairing.models import TensorIndices
 from nndump.analysis.tensors.metrics import absolute_error, measure
 from nndump.core import (
     Array,
+    FloatArray,
     Graph,
     Network,
     NndumpError,
@@ -70,9 +71,11 @@ def against_source(network: Network, source: Source, found: Survey, budget: Budg
     try:
         for request in network.requests:
             for key, measured in _by_runtime(Observation(graph, request), source, alignment):
-                # The runtime begins each request afresh, which the application need not have done.
-                in_doubt = measured.agreement.exceeds and has_state(graph) and request is not network.requests[0]
-                if not outputs[key].metrics and not in_doubt:
+                if key not in outputs or outputs[key].metrics:
+                    continue
+                if measured.agreement.exceeds and has_state(graph) and request is not network.requests[0]:
+                    outputs[key] = replace(outputs[key], note="it differs from LiteRT's, whose state was not carried")
+                else:
                     outputs[key] = replace(measured, candidate=outputs[key].candidate)
     except NndumpError as error:
         return replace(found, gaps=(*found.gaps, Problem(str(error))))
@@ -108,7 +111,7 @@ def _by_runtime(seen: Observation, source: Source, alignment: Alignment) -> Iter
         tensor, info = seen.outputs[index], stored_info(seen.graph, seen.graph.outputs[index].inputs[0])
         expected = run(None)[port].real.reshape(tensor.values.shape)
         floor = last_place(info, expected, tensor.digits) * (1.0 if info.step else thresholds.RUNTIME_FLOAT_PLACES)
-        band = Band([floor], lambda seed: [absolute_error(expected, run(seed)[port].real.reshape(expected.shape))])
+        band = Band([floor], lambda seed: [absolute_error(expected, _shaped_as(expected, run(seed)[port].real))])
         error = absolute_error(expected, tensor.values)
         agreement = Agreement(exceeds=band.excess([error])[0] > 1, unequal=not tensor.prints_as(expected, error))
         metrics = measure(expected, tensor.values, band.peak_edge(0), info.step)
@@ -117,5 +120,10 @@ def _by_runtime(seen: Observation, source: Source, alignment: Alignment) -> Iter
 
     for index, tensor in seen.outputs.items():
         port = alignment.ports.get(seen.graph.outputs[index].inputs[0])
-        if tensor.missing is None and port is not None and port in run(None):
+        if tensor.missing is None and port and port in run(None) and run(None)[port].data.size == tensor.values.size:
             yield TensorKey(seen.request.number, Role.OUTPUT, index), measured(index, port)
+
+
+def _shaped_as(expected: FloatArray, sample: FloatArray) -> FloatArray:
+    """An output's size may depend on the values. A sample of another size says nothing of their errors."""
+    return sample.reshape(expected.shape) if sample.size == expected.size else expected

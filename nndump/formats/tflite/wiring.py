@@ -112,8 +112,8 @@ class Wiring:
         kept = {slot: _state_name(inputs[slot], site.scope) for slot in step.state if _is_state(inputs[slot])}
         for slot, name in kept.items():
             inputs[slot] = self._read(name, inputs[slot], next(self._ids), site.origin)
-        if not translation.understood:  # It may also name scratch memory, state and variables, which nothing writes.
-            inputs = [each for each in inputs if each.constant or each.port or site.scope.writes_later(each)]
+        if not translation.understood:  # It may also name scratch memory and variables, which nothing writes.
+            inputs = [one for one in inputs if one.constant or one.variable or one.port or site.scope.writes_later(one)]
         sources = tuple(self._source(each, site.scope) for each in inputs)
         name = op.outputs[0].name if op.outputs else ""
         layer = Layer(site.id, step.type, name, sources, translation.outputs, step.params, step.weights)
