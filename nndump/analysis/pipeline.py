@@ -19,7 +19,7 @@ from nndump.analysis.results import Comparison, NetworkResult, network_result
 from nndump.analysis.tensors.tolerance import Tolerance
 from nndump.analysis.verdict import decide
 from nndump.core import Capture, Network, Problem
-from nndump.core.wording import count
+from nndump.core.wording import count, some
 
 SourceOf = Callable[[Network], Source | None]
 
@@ -28,7 +28,9 @@ def check(capture: Capture, source_of: SourceOf, budget: Budget, backend: str | 
     gaps = list(capture.problems)
     reported = {problem.path for problem in capture.problems}
     if loose := [stored for stored in capture.loose if stored.path not in reported]:
-        gaps.append(remark(f"{capture.path}: {count(len(loose), 'tensor')} of no network's request went unchecked."))
+        unchecked = f"{count(len(loose), 'tensor')} of no network's request went unchecked"
+        names = some(dict.fromkeys(stored.name or "unnamed" for stored in loose))
+        gaps.append(remark(f"{capture.path}: {unchecked}: {names}."))
     results = []
     for network in capture.networks:
         result = check_network(replace(network, backend=backend), source_of(network), budget)

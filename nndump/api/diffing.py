@@ -59,7 +59,8 @@ def diff(
         captures = run_both(_model(reference), _model(candidate), sources, progress)
         backend = captures[1].networks[0].backend
     else:
-        captures = _open(reference, reference_layers, model, info), _open(candidate, layers, model, info)
+        one, other = _open(reference, reference_layers, model, info), _open(candidate, layers, model, info)
+        captures = _with_model_of(other, one, info), _with_model_of(one, other, info)
     models = Sources(on_disk(Path(model)) if model else None)
     captures = models.lend(captures[0], captures[1].networks), models.lend(captures[1], captures[0].networks)
     comparison = pipeline.diff(*captures, limits, models.of, Budget(budget, progress), backend)
@@ -95,6 +96,16 @@ def _open(
         tensor = side if isinstance(side, Tensor) else _tensor(np.asarray(side))
         capture = Capture(Path("array"), loose=(StoredTensor("tensor", tensor.info, lambda: tensor),))
     return _typed(capture, info) if info else capture
+
+
+def _with_model_of(facing: Capture, capture: Capture, info: TensorInfo | None) -> Capture:
+    """Files that are named after tensors mean nothing without a model, and the other side may have brought it."""
+    models = [network.model_path for network in facing.networks if network.model_path]
+    only_files = capture.loose and all(stored.path and stored.iteration is None for stored in capture.loose)
+    if len(models) != 1 or capture.networks or not only_files or not is_capture(capture.path):
+        return capture
+    again = _open(capture.path, None, models[0], info)
+    return again if any(request.layers for network in again.networks for request in network.requests) else capture
 
 
 def _tensor(array: npt.NDArray[np.generic]) -> Tensor:

@@ -1,5 +1,6 @@
 """Loading and drawing networks."""
 
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Literal
@@ -12,7 +13,7 @@ from nndump.api.destinations import refuse_inputs
 from nndump.api.diffing import diff
 from nndump.api.profiling import profile_network
 from nndump.capture.archive import on_disk
-from nndump.capture.scan import scan
+from nndump.capture.scan import is_capture, scan
 from nndump.core import Graph, Network, NndumpError, Progress, no_progress
 from nndump.core.wording import ranges
 from nndump.formats.files import atomic_write, refuse_overwrite
@@ -36,6 +37,7 @@ def graph(
     output: str | PathLike[str],
     *,
     network: int | None = None,
+    model: str | PathLike[str] | None = None,
     around: int | str | None = None,
     radius: int = RADIUS,
     color: Literal["backend", "error", "time"] | None = None,
@@ -49,7 +51,7 @@ def graph(
 
     `around` keeps the layers within `radius` edges of one, given by number or name. The colour `error` marks the
     findings of `check`, or of `diff` with the reference `against`. The colour `time` takes the directory's profile, or
-    `profile`. Layout may take `timeout` seconds.
+    `profile`. Layout may take `timeout` seconds. `model` is what a folder of tensor files ran.
     """
     target = Path(output)
     format = target.suffix.lower().removeprefix(".")
@@ -59,36 +61,39 @@ def graph(
     if color not in ("backend", "error", "time") or (profile and color != "time"):
         raise NndumpError("the colour is backend, error or time, and with a profile it is time.")
     path = None if isinstance(source, Graph) else Path(source)
-    refuse_inputs([target], [path, against, profile])
+    refuse_inputs([target], [path, model, against, profile])
     refuse_overwrite(target, force)
-    model, found = (source, None) if isinstance(source, Graph) else _load(Path(source), network)
-    centre = None if around is None else find_layer(model, around).id
+    ran = Path(model) if model else None
+    shown, found = (source, None) if isinstance(source, Graph) else _load(Path(source), network, ran)
+    centre = None if around is None else find_layer(shown, around).id
     notes = [problem.message for problem in found.problems] if found else []
-    marking = backend_marks(model)
+    marking = backend_marks(shown)
     if color == "time":
-        timing = _timed(model, found, profile)
+        timing = _timed(shown, found, profile)
         notes += timing.warnings
-        marking = time_marks(model, timing)
-    result = _compared(path, found, against, progress) if color == "error" or against else None
+        marking = time_marks(shown, timing)
+    result = _compared(path, found, ran, against, progress) if color == "error" or against else None
     if result:
         notes += result.warnings
-        marking = with_findings(result, error_marks(model, result) if color == "error" else marking)
+        marking = with_findings(result, error_marks(shown, result) if color == "error" else marking)
     marks, legend = marking
     title = _title(path, found, result)
-    picture = render(model, format, marks, centre, radius=radius, title=title, legend=legend, timeout=timeout)
+    picture = render(shown, format, marks, centre, radius=radius, title=title, legend=legend, timeout=timeout)
     with atomic_write(target, force=force) as file:
         file.write(picture)
     verdict, findings = (result.verdict, result.findings) if result else (None, ())
-    drawn = len(drawn_layers(model, centre, radius))
+    drawn = len(drawn_layers(shown, centre, radius))
     return Picture(target, drawn, found.id if found else None, verdict, findings, tuple(dict.fromkeys(notes)))
 
 
-def _load(path: Path, wanted: int | None) -> tuple[Graph, Network | None]:
-    if not on_disk(path).is_dir():
+def _load(path: Path, wanted: int | None, model: Path | None = None) -> tuple[Graph, Network | None]:
+    if not is_capture(path):
         if wanted is not None:
             raise NndumpError(f"{path}: is not a directory, so --network has nothing to choose from.")
+        if model:
+            raise NndumpError(f"{path}: is not a directory, so --model has no tensor files to go with.")
         return read_graph(on_disk(path)), None
-    capture = scan(path)
+    capture = scan(path, model=model)
     networks = [network for network in capture.networks if wanted in (None, network.id)]
     drawable = [(network.graph, network) for network in networks if network.graph]
     if len(drawable) == 1:
@@ -103,11 +108,16 @@ def _load(path: Path, wanted: int | None) -> tuple[Graph, Network | None]:
 
 
 def _compared(
-    path: Path | None, network: Network | None, against: str | PathLike[str] | None, progress: Progress
+    path: Path | None,
+    network: Network | None,
+    model: Path | None,
+    against: str | PathLike[str] | None,
+    progress: Progress,
 ) -> NetworkResult:
     if path is None or network is None:
         raise NndumpError("errors are measured on dumps; give the dump directory, not a network alone.")
-    comparison = check(path, progress=progress) if against is None else diff(against, path, progress=progress)
+    compare = check if against is None else partial(diff, against)
+    comparison = compare(path, model=model, progress=progress)
     for result in comparison.networks:
         if result.candidate and result.candidate.id == network.id:
             return result

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from nndump.capture.folder_request import parse_role
+from nndump.capture.folder_request import Placing, parse_role
 from nndump.capture.problems import reported
 from nndump.capture.tensor_names import TensorNames
 from nndump.core import Graph, Network, Problem, Request, StoredTensor, Tensor
 from nndump.core.wording import some
 from nndump.formats.profiles.ethosu_tensors import is_feature_map_file, split_feature_maps
-from nndump.formats.tensor_files import stored_tensor, tensor_format
+from nndump.formats.tensor_files import stored_tensor, stored_tensors, tensor_format
 
 _ONE_TENSOR = re.compile(r"(input|output)[_ -]?([0-9]+)\.[a-z]+\Z", re.IGNORECASE)
 
@@ -23,6 +23,14 @@ def named_tensor(path: Path, model: Graph) -> StoredTensor | None:
             if tensor_format(path) != "raw" or info.nbytes == path.stat().st_size:
                 return stored_tensor(path, info)
     return None
+
+
+def layer_value(path: Path, names: TensorNames) -> StoredTensor | None:
+    """A file that is named after one of the model's tensors and fits it, with that tensor's type and shape."""
+    if tensor_format(path) == "npz" or not names.find(path.stem):
+        return None
+    placing = Placing(names, stored_tensors(path))
+    return next(iter([*placing.layers.values(), *placing.inputs.values(), *placing.outputs.values()]), None)
 
 
 def feature_map_tensors(path: Path, model: Graph) -> list[StoredTensor]:

@@ -11,7 +11,7 @@ from nndump.capture.layer_logs import index_logs
 from nndump.capture.layer_values import attach_layer_values
 from nndump.capture.listing import Listing, find_listing, is_layer_file, list_directory
 from nndump.capture.problems import reported
-from nndump.capture.raw_files import feature_map_tensors, is_runner_folder, named_tensor, runner_network
+from nndump.capture.raw_files import feature_map_tensors, is_runner_folder, layer_value, named_tensor, runner_network
 from nndump.capture.tensor_names import TensorNames
 from nndump.core import Capture, Graph, NndumpError, Problem, TensorInfo
 from nndump.core.wording import count, some
@@ -73,7 +73,7 @@ def scan_file(path: Path, model: Path | None, info: TensorInfo | None) -> Captur
     stored, doubts = dump_in_context(path, info)
     if model and not stored:
         graph = read_graph(model)
-        stored = named_tensor(path, graph)
+        stored = named_tensor(path, graph) or layer_value(path, TensorNames(graph, model))
         if not stored and kind == "raw":
             return Capture(path, loose=tuple(feature_map_tensors(path, graph)))
     return Capture(path, loose=(stored,) if stored else tuple(stored_tensors(path, info)), problems=tuple(doubts))

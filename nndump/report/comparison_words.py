@@ -120,7 +120,9 @@ def _site(finding: Finding) -> str:
     if site.layer is None:
         return " in its output"
     output = f"output {site.slot}" if len(site.layer.outputs) > 1 else "the output"
-    if finding.layer and site.layer in (finding.layer.candidate, finding.layer.reference):
+    own = (finding.layer.candidate, finding.layer.reference) if finding.layer else ()
+    # A fused activation is part of its operator.
+    if site.layer in own or any(layer and layer.operator and layer.operator == site.layer.operator for layer in own):
         return f" that it adds to {output}" if len(site.layer.outputs) > 1 else " that it adds"
     return (
         f" that it adds to {output} of {site.layer.label}" if finding.layer else f" in {output} of {site.layer.label}"

@@ -10,20 +10,20 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 import nndump
 from tests.capture.directories import blocking, copy_sample, problems
 from tests.diagnosis.device import damaged, operator
-from tests.tflite_builder import Builder, litert
+from tests.tflite_builder import Builder, interpreter, litert
 
 
 def every_tensor(model, inputs):
     """(index, name, values) of all that an interpreter has, weights too, as a user's script saves them."""
-    interpreter = Interpreter(
+    running = Interpreter(
         str(model), experimental_op_resolver_type=OpResolverType.BUILTIN_REF, experimental_preserve_all_tensors=True
     )
-    interpreter.allocate_tensors()
-    for details, values in zip(interpreter.get_input_details(), inputs, strict=True):
-        interpreter.set_tensor(details["index"], values)
-    interpreter.invoke()
-    named = [details for details in interpreter.get_tensor_details() if details["name"]]
-    return [(details["index"], details["name"], interpreter.get_tensor(details["index"])) for details in named]
+    running.allocate_tensors()
+    for details, values in zip(running.get_input_details(), inputs, strict=True):
+        running.set_tensor(details["index"], values)
+    running.invoke()
+    named = [details for details in running.get_tensor_details() if details["name"]]
+    return [(details["index"], details["name"], running.get_tensor(details["index"])) for details in named]
 
 
 def save(folder, arrays, suffix=".npy"):
@@ -303,3 +303,27 @@ def test_another_order_hides_no_fault(tmp_path, case):
     arrays = renamed(request(case, case.int8, bad=True), "input0", "output1", "output0")
     findings = nndump.check(save(tmp_path, arrays), model=case.int8.model).findings
     assert [finding.cause == "output_order" for finding in findings] == [True, False]
+
+
+def with_every_tensor(folder, case, model):
+    tensors = every_tensor(model, case.net.inputs("int8"))
+    return save(folder, {f"tensor{index}": values for index, _, values in tensors})
+
+
+def test_one_folder_brings_the_model_for_both(tmp_path, case):
+    good, bad = (with_every_tensor(tmp_path / name, case, vars(case.int8)[name]) for name in ("model", "bad"))
+    shutil.copy(case.int8.model, good)
+    for sides in ((good, bad), (bad, good)):
+        assert [finding.layer.operator for finding in nndump.diff(*sides).findings] == [1]
+
+
+def test_graph_and_show_take_the_model_too(tmp_path, cli, case):
+    folder, model = with_every_tensor(tmp_path / "bad", case, case.int8.bad), case.int8.model
+    drawn = cli("graph", folder, "--model", model, "--color", "error", "-o", tmp_path / "a.dot", "--json").json
+    assert [finding["layer"]["operator"] for finding in drawn["findings"]] == [1]
+    (middle,) = (each for each in interpreter(model).get_tensor_details() if each["name"] == case.middle.name)
+    file = folder / f"tensor{middle['index']}.npy"
+    np.load(file).tofile(file.with_suffix(".bin"))
+    for path in (file, file.with_suffix(".bin")):
+        shown = cli("show", path, "--model", model, "--json").json
+        assert (shown["shape"], shown["quantization"]["scales"]) == ([1, 8, 8, 4], [middle["quantization"][0]])
