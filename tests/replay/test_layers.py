@@ -29,7 +29,7 @@ def layer(kind, declared=None, weights=None, **params):
 
 def test_every_layer_type_in_the_graph_model_is_replayed():
     rows = [line for line in (ROOT / "docs/graph-model.md").read_text().splitlines() if line.startswith("| `")]
-    cells = [row.split("|")[1].replace("(`SqDiff`, `Power`, `FloorDiv`)", "") for row in rows]
+    cells = [re.sub(r"\(.*?\)", "", row.split("|")[1]) for row in rows]
     types = {name for cell in cells for name in cell.split("`")[1::2] if name[0].isupper()}
     assert len(types) > 40
     assert types - set(KERNELS) == {"Input", "Output"}

@@ -42,6 +42,7 @@ def gather(layer: Layer, x: FloatArray, indices: FloatArray) -> FloatArray:
     affordable(shape)
     if not shared:
         return x.take(integers(indices), axis)
+    require(0 < shared <= axis < x.ndim, "its axis is not one that follows its batch axes")
     # Each index of the leading axes has indices of its own.
     spread = (*indices.shape[:shared], *(1,) * (axis - shared), -1, *(1,) * (x.ndim - axis - 1))
     return np.take_along_axis(x, integers(indices).reshape(spread), axis).reshape(shape)
