@@ -11,6 +11,11 @@ Heirs = dict[int, tuple[Finding, ...]]
 """By the id of a layer in the graph: the findings whose error reaches it from an earlier layer."""
 
 
+def operation(layer: Layer) -> Layer | int:
+    """What runs as one and is counted as one: a layer, with the activation that is fused to it."""
+    return layer if layer.number is None else layer.number
+
+
 def with_heirs(evidence: Evidence, findings: Sequence[Finding]) -> tuple[Finding, ...]:
     """Each finding with the later faults that its error reaches, and the number of layers that only pass it on."""
     graph = evidence.graph
@@ -21,8 +26,9 @@ def with_heirs(evidence: Evidence, findings: Sequence[Finding]) -> tuple[Finding
     def completed(finding: Finding) -> Finding:
         after = _reached(evidence, finding) if finding.layer else set()
         later = tuple(ref for layer_id, ref in blamed.items() if ref and layer_id in after)
-        passing = sum(graph[layer_id].type != "Output" for layer_id in after - blamed.keys())
-        return replace(finding, inherited=passing, later_faults=later)
+        passing = {operation(graph[layer_id]) for layer_id in after if graph[layer_id].type != "Output"}
+        passing -= {operation(graph[layer_id]) for layer_id in blamed}
+        return replace(finding, inherited=len(passing), later_faults=later)
 
     return tuple(map(completed, findings))
 
@@ -70,7 +76,7 @@ def _reached(evidence: Evidence, finding: Finding) -> set[int]:
     if graph is None or finding.cause is Cause.CRASH:
         return set()
     if layer := _in_graph(evidence, finding.layer):
-        return graph.downstream(layer.id) - {layer.id}
+        return {other for other in graph.downstream(layer.id) if operation(graph[other]) != operation(layer)}
     if finding.cause is Cause.INPUT:
         wrong = {
             (key.role, key.position) for key, measured in evidence.by_tolerance.items() if measured.agreement.exceeds

@@ -1,5 +1,6 @@
 """What a verdict rests on: what was measured, and what was only inferred."""
 
+from nndump.analysis.inheritance import operation
 from nndump.analysis.results import Backend, Comparison, Finding, Known, Located, NetworkResult, Role
 from nndump.core.wording import count, some
 from nndump.report.comparison_words import blamed, short_name
@@ -22,7 +23,7 @@ def basis(result: NetworkResult, comparison: Comparison) -> Rows:
 
 def _measured(result: NetworkResult) -> str:
     compared = [row for row in result.tensors if row.role is Role.OUTPUT and row.metrics and row.metrics.compared]
-    logged = {(row.layer.candidate or row.layer) for row in result.layers}
+    logged = {operation(row.layer.candidate) if row.layer.candidate else row.layer for row in result.layers}
     if not compared and not logged:
         return ""
     outputs = some(dict.fromkeys(row.name for row in compared))
@@ -38,10 +39,9 @@ def _measured(result: NetworkResult) -> str:
 
 
 def _layers_logged(result: NetworkResult, logged: int) -> str:
-    graph = result.graph
-    # A layer that the optimizer merged into a later one has no values of its own to log.
-    own = [layer for layer in graph or () if layer.type not in ("Input", "Output", "Constant") and not layer.fused]
-    stored = len({layer.operator or layer.id for layer in own})  # Nor has one before its operator's activation.
+    stored = len(
+        {operation(layer) for layer in result.graph or () if layer.type not in ("Input", "Output", "Constant")}
+    )
     return f"{logged:,} of {stored:,} layers" if logged < stored else count(logged, "layer")
 
 
@@ -60,7 +60,7 @@ def _backend(backend: Backend) -> str:
     known = {Known.STATED: "as stated", Known.DOT: "from the DOT", Known.FIT: "by fit"}[backend.known]
     named = f"{backend.name}, {known}."
     if backend.bit_exact:
-        return f"{named} The values are bit for bit those of {backend.arithmetic}."
+        return f"{named} Its values follow from its model bit for bit, as {backend.arithmetic} computes."
     if backend.arithmetic:
         return f"{named} Replay computed as {backend.arithmetic} does; a mismatch alone is no fault."
     return named

@@ -72,7 +72,7 @@ def _body(result: NetworkResult, comparison: Comparison, verbose: bool) -> Itera
         if lines := list(section(result, verbose=verbose)):
             yield from ["", *lines]
     if result.quantization_loss:
-        yield from ["", *loss_text(result.quantization_loss, verbose=verbose)]
+        yield from ["", *loss_text(result.quantization_loss, verbose=verbose, brief=bool(result.findings))]
 
 
 def _what_would_pass(result: NetworkResult) -> str:

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from nndump.analysis.inheritance import operation
 from nndump.analysis.results import Cause, Finding, LayerRef, LayerResult, NetworkResult, Role, Verdict
 from nndump.core import Layer
 from nndump.core.ops import spec
@@ -120,9 +121,8 @@ def _site(finding: Finding) -> str:
     if site.layer is None:
         return " in its output"
     output = f"output {site.slot}" if len(site.layer.outputs) > 1 else "the output"
-    own = (finding.layer.candidate, finding.layer.reference) if finding.layer else ()
-    # A fused activation is part of its operator.
-    if site.layer in own or any(layer and layer.operator and layer.operator == site.layer.operator for layer in own):
+    sides = (finding.layer.candidate, finding.layer.reference) if finding.layer else ()
+    if operation(site.layer) in [operation(layer) for layer in sides if layer]:
         return f" that it adds to {output}" if len(site.layer.outputs) > 1 else " that it adds"
     return (
         f" that it adds to {output} of {site.layer.label}" if finding.layer else f" in {output} of {site.layer.label}"

@@ -16,6 +16,7 @@ LEGEND = (
     "the output keeps if this layer alone is quantized. 'Range' is the share of the quantized range that is used."
 )
 _MOST_LAYERS = 10
+_FEW_LAYERS = 3
 _LONGEST_NAME = 47
 
 
@@ -58,10 +59,12 @@ def _percent(share: float | None) -> str:
     return f"{100 * share:.2g}%" if 0 < share < 0.1 else f"{share:.0%}"
 
 
-def loss_text(loss: QuantizationLoss, *, verbose: bool) -> Iterator[RenderableType]:
+def loss_text(loss: QuantizationLoss, *, verbose: bool, brief: bool = False) -> Iterator[RenderableType]:
+    """`brief`: a fault is the news, and this should not push it off the screen."""
+    most = _FEW_LAYERS if brief else _MOST_LAYERS
     yield text(f"Quantization loss, {loss_scope(loss)}", "bold")
     yield text(loss_summary(loss))
-    rows = [row for rank, row in enumerate(loss.layers) if verbose or rank < _MOST_LAYERS or row is loss.costliest]
+    rows = [row for rank, row in enumerate(loss.layers) if verbose or rank < most or row is loss.costliest]
     cells = [[cell_name(row.layer, row.slot, _LONGEST_NAME), *loss_cells(row)] for row in rows]
     yield filled_table(COLUMNS, cells)
     if hidden := len(loss.layers) - len(rows):

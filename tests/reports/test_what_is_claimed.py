@@ -9,6 +9,7 @@ import nndump
 from nndump.analysis.results import Cause, Finding
 from nndump.report.html.withheld import finding_without_values, without_values
 from nndump.report.plain_text import plain_report
+from tests.diagnosis.device import damaged, operator, record, small_network
 from tests.paths import SAMPLES
 from tests.reports import made
 
@@ -68,6 +69,22 @@ def test_layers_say_whose_error_they_hold_and_keep_their_verdicts(cli, tmp_path)
     assert "Convolution2d #2 inherits from #1 " in text
     assert "Convolution2d #4 inherits from #1, #3 " in text
     assert ("the largest error that it adds" in text, "Inferred" in text) == (True, False)
+
+
+def test_an_operator_and_its_fused_activation_count_as_one_layer(cli, tmp_path):
+    net, end = small_network()
+    good = net.save(tmp_path / "good.tflite", end)
+    with damaged(operator(net, "CONV_2D"), weights=lambda weights: weights.transpose(0, 2, 1, 3)):
+        bad = net.save(tmp_path / "bad.tflite", end)
+    capture = record(tmp_path / "capture", net, good, runs=bad, layers=True, keep_tflite=True)
+    result = nndump.check(capture)
+    assert [(finding.layer.operator, finding.inherited) for finding in result.findings] == [(0, 7)]
+    assert [bool(row.inherits_from) for row in result.networks[0].layers] == [False, *[True] * 7]
+    assert "and 8 layers, against" in words(cli, "check", capture)
+    (path,) = nndump.export(result, tmp_path / "page.html")
+    items = made.embedded_items(path)
+    (origin,) = (item for item in items.values() if item.get("state") == "origin")
+    assert items[origin["symptom"]]["title"].startswith("Activation #0")
 
 
 def test_a_stock_capture_tells_the_measured_from_the_inferred(cli):

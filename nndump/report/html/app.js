@@ -112,7 +112,7 @@ function drawChart() {
   const measured = (point) => {
     const item = state.items.get(point.key);
     const view = viewsIn(item, state.request).find((each) => each.slot === point.slot);
-    return { ...view, ...point, fault: (view && item.state === "origin") || null };
+    return { ...view, ...point, fault: view && (view.fault || item.state === "origin" || null) };
   };
   const points = ofErrors ? state.network.points.map(measured) : state.network.points;
   const titleOf = (point) => state.items.get(point.key).title;

@@ -60,7 +60,8 @@ function byError(items, request) {
   const unsettled = channels(dark() ? "4a4223" : "f6edc4");
   const scales = { error: scale("error"), calm: scale("calm"), unsettled: () => unsettled };
   const worst = (views) => views.toSorted((a, b) => passes(a.tone) - passes(b.tone) || b.error - a.error)[0];
-  const shown = (item) => worst(viewsIn(item, request));
+  const byKey = new Map(items.map((item) => [item.key, item]));
+  const shown = (item) => worst(viewsIn(byKey.get(item.fused_to) ?? item, request));
   const kind = (item) => ({ same: "calm", noise: "calm", different: "error", incomplete: "unsettled" })[shown(item)?.tone];
   const has = (test) => items.some(test);
   const key = (name, label) => html("span", { class: "key" }, label, ramp(name, "0.1%", "100%"));

@@ -49,7 +49,10 @@ def comparison_page(
     quoted = str if values else without_values
     return Page(
         comparison.command,
-        filled(("reference", comparison.reference), ("candidate", comparison.candidate)),
+        filled(
+            ("reference", comparison.reference),
+            ("model" if comparison.command == "debug" else "candidate", comparison.candidate),
+        ),
         comparison.verdict,
         comparison.verdict,
         headline(comparison),
@@ -126,5 +129,6 @@ def _tensors(networks: Sequence[NetworkBench]) -> Section:
         ]
         for each, tensor in sorted(tensors, key=lambda pair: by_severity(pair[1]))
     ]
-    columns = ("Tensor", "Network", "Request", "Verdict", *(f">{name}" for name in _FIGURES), "Note")
+    noun = "Request" if any(each.network.candidate for each in networks) else "Iteration"
+    columns = ("Tensor", "Network", noun, "Verdict", *(f">{name}" for name in _FIGURES), "Note")
     return Section("tensors", "Tensors", "the worst first, in real units", [Listing.of("", columns, rows)])

@@ -98,6 +98,7 @@ class Drawing {
     // Laying out the text of hundreds of nodes is most of a large page's time, so nodes out of sight lose theirs.
     const [top, bottom] = [-view.y / view.zoom - TALLEST_NODE, (innerHeight - view.y) / view.zoom + TALLEST_NODE];
     for (const [node, y] of this.heights) node.classList.toggle("far", y < top || y > bottom);
+    this.element.classList.toggle("small", view.zoom < PINNED_BELOW);
     this.drawPins();
   }
 

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from nndump.analysis.inheritance import operation
 from nndump.analysis.placing import (
     bound_layers,
     by_severity,
@@ -56,6 +57,7 @@ class NetworkBench:
             self._add_layer(row)
         for tensor in self.tensors:
             self._add_tensor(tensor)
+        self._join_fused_layers()
 
     def item(self, layer: LayerRef) -> Item:
         """The layer's item. One that is not in the graph gets an item of its own."""
@@ -100,7 +102,19 @@ class NetworkBench:
             item["groups"] = [*item.get("groups", ()), *([("In the reference", theirs)] if theirs else [])]
         if self.drawn and not drawn:
             item["note"] = "This layer is not in the graph that is drawn."
-        item |= {"state": state, "symptom": self._symptom(drawn), "inferred": finding.located_by is Located.REPLAY}
+        item |= {
+            "state": state,
+            "symptom": self._symptom(finding, drawn),
+            "inferred": finding.located_by is Located.REPLAY,
+        }
+
+    def _join_fused_layers(self) -> None:
+        """A convolution's values never exist apart from those of the activation that is fused to it."""
+        measured = {operation(row.layer.candidate): row.layer for row in self.network.layers if row.layer.candidate}
+        for layer in self.network.graph or ():
+            item, last = self.items.get(layer_key(layer.id)), measured.get(operation(layer))
+            if item and last and "views" not in item:
+                item["fused_to"] = item["symptom"] = self.item(last)["key"]
 
     def _add_layer(self, layer: LayerResult) -> None:
         item, drawn = self.item(layer.layer), drawn_layer(self.network, layer.layer)
@@ -172,8 +186,13 @@ class NetworkBench:
         targets = [*self.faults(), *(self.targets[id(tensor)] for tensor in wrong + outputs)]
         return targets[0].key if targets else next(iter(self.items), "")
 
-    def _symptom(self, layer: Layer | None) -> str | None:
-        """The key of the worst output: of those that the layer feeds, if it is in the graph."""
+    def _symptom(self, finding: Finding, layer: Layer | None) -> str | None:
+        """The key of what shows the error: the next layer that was measured, or the worst output that is fed."""
+        site = finding.error_in and finding.error_in.layer
+        if seen := [
+            row.layer for row in self.network.layers if site and site is not layer and row.layer.candidate is site
+        ]:
+            return str(self.item(seen[0])["key"])
         graph = self.drawn
         if graph is None:
             return None

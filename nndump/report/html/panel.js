@@ -112,7 +112,7 @@ function factList(rows, kind) {
   return html("dl", { class: kind }, rows.map(fact));
 }
 
-/** For a layer with no values of its own: the output at which its error was seen. */
+/** For a layer with no values of its own: the output or the later layer at which its error was seen. */
 function symptom(output, view) {
   const title = html("h3", {}, html("small", {}, "Seen at "), output.title);
   const body = [factList(view.figures, "figures"), view.detail && detailView(view)];
@@ -124,6 +124,7 @@ function statusPills(item, view) {
   const origin = { origin: item.missing ? "missing" : "origin", suspect: "possible origin" }[item.state];
   if (origin) return [pill(origin, "different"), item.inferred && pill("inferred, not measured", "unmeasured")];
   if (view) return [pill(view.status, view.tone)];
+  if (item.fused_to) return [pill("measured with the layer fused to it", "unmeasured")];
   return DATA.chart === "error" ? [pill("not measured", "unmeasured")] : [];
 }
 
@@ -133,7 +134,7 @@ function absence(item, requests) {
     const labels = requests.filter(([number]) => viewsIn(item, number).length).map(([, label]) => label);
     return `The page has no figures for it in this request, only in: ${labels.join(", ")}.`;
   }
-  return item.state === "after" && `It comes after ${item.after}, so it probably holds that error.`;
+  return item.state === "after" && !item.fused_to && `It comes after ${item.after}, so it probably holds that error.`;
 }
 
 /** `options` are [value, label]. With only one there is nothing to choose. */

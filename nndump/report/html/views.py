@@ -28,6 +28,7 @@ def layer_view(row: LayerResult, layer: Layer | None) -> Item:
         "status": printable(layer_status(row)),
         "tone": Verdict.DIFFERENT if row.inherits_from else row.verdict,
         "error": for_script(relative(held, row)),
+        "fault": (row.verdict is Verdict.DIFFERENT and row.local_error is not None) or None,
         **{name: for_script(relative(value, row)) for name, value in shares.items()},
         "figures": filled(
             ("Local error, RMS", error(row.local_error)),
@@ -41,7 +42,9 @@ def layer_view(row: LayerResult, layer: Layer | None) -> Item:
 def _layer_notes(row: LayerResult, layer: Layer | None) -> Iterator[str]:
     if row.inherits_from and row.local_error is not None:
         heir = printable(inheritance(row.inherits_from))
-        if row.verdict is Verdict.DIFFERENT:
+        if any(origin.error_in and origin.error_in.layer is row.layer.candidate for origin in row.inherits_from):
+            yield f"These are the first values measured after the fault, so its local error is what it {heir}."
+        elif row.verdict is Verdict.DIFFERENT:
             yield f"It has a fault of its own, and also {heir}."
         else:
             yield f"Its output follows from its inputs. The error is what it {heir}."
