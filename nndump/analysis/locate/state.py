@@ -109,7 +109,7 @@ def follow_state(graph: Graph, requests: Sequence[Request], arithmetic: Arithmet
             state.continued[request] = earlier
         else:
             history = _History(graph, arithmetic, requests, position)
-    state.gaps += _said(state, requests, told=afresh != going_on)
+    state.gaps += _said(state, requests, clear=_is_nearer(*sorted([sum(afresh), sum(going_on)])))
     return state
 
 
@@ -138,17 +138,17 @@ def _named(requests: Iterable[Request]) -> str:
     return numbered("request", [request.number or 0 for request in requests])
 
 
-def _said(state: State, requests: Sequence[Request], *, told: bool) -> Iterator[Problem]:
+def _said(state: State, requests: Sequence[Request], *, clear: bool) -> Iterator[Problem]:
     reset = [request for request in requests[1:] if request not in state.continued and request not in state.unknown]
     if reset and state.continued:
         habits = f"carried into {_named(state.continued)}, but reset before {_named(reset)}"
         yield Problem(f"the state was {habits}; that is right only if the application asked for it.")
-    elif state.continued:
-        yield remark("the state was carried from request to request.")
-    elif told and reset and not state.unknown:
-        yield remark("the state was reset before each request.")
+    elif state.continued or (reset and not state.unknown):
+        habit = "carried from request to request" if state.continued else "reset before each request"
+        unclear = f"the outputs do not show whether the state was carried, and it is taken to be {habit}."
+        yield remark(f"the state was {habit}." if clear else unclear)
     elif not state.unknown:
-        yield remark("the network keeps state, and each request is taken to begin with the model's initial values.")
+        yield remark("the network keeps state, and the request is taken to begin with the model's initial values.")
     if state.unknown:
         cause = "an earlier request is missing or cannot be replayed"
         yield Problem(
