@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from nndump.capture.layer_guids import is_printing, same_shapes
 from nndump.capture.layer_logs import LayerLog
 from nndump.capture.layer_matches import Match
-from nndump.core import Graph, Problem, Request
+from nndump.core import Graph, Layer, Port, Problem, Request
+from nndump.core.graph import PLUMBING
 from nndump.core.wording import count, numbered
 
 
@@ -26,6 +27,7 @@ def shortfalls(match: Match, ran: Graph, log: LayerLog, given: Sequence[Request]
         return
 
     computing = {layer.id for layer in ran if layer.inputs and layer.outputs and not layer.fused}
+    computing -= {layer.id for layer in ran if layer.type in PLUMBING}
     measured = computing & {port.layer for port in fullest.layers}
     if 2 * len(measured) < len(computing):
         share = (
@@ -43,8 +45,16 @@ def _reaches_outputs(match: Match) -> bool:
     """Whether the layer behind each output printed: as itself, or as a record of its shape that went to no layer."""
     printed = {group[-1].id for group in match.groups.values()}
     spare = [logged for guid, logged in match.layers.items() if guid not in match.groups]
-    lasts = [match.graph[port.layer] for output in match.graph.outputs for port in output.inputs]
+    lasts = [_computing(match.graph, port) for output in match.graph.outputs for port in output.inputs]
     return all(last.id in printed or any(same_shapes(logged, last) for logged in spare) for last in lasts)
+
+
+def _computing(graph: Graph, port: Port) -> Layer:
+    """A graph from a DOT alone still has the copies and Debug layers."""
+    layer = graph[port.layer]
+    while layer.type in PLUMBING and layer.inputs:
+        layer = graph[layer.inputs[0].layer]
+    return layer
 
 
 def _way_out(match: Match, log: LayerLog) -> str:

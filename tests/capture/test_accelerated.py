@@ -67,6 +67,14 @@ def test_with_no_dot_of_that_run_only_parallel_layers_of_one_shape_are_left_out(
         assert all(np.array_equal(one.layers[port].load(), other.layers[port].load()) for port in one.layers)
 
 
+def test_a_whole_log_of_one_request_is_whole_with_only_a_dot(tmp_path):
+    capture = shutil.copytree(LOGGED, tmp_path / "capture", ignore=shutil.ignore_patterns("*.armnn", "0_2.*"))
+    records = (capture / "layers.log").read_text().splitlines(keepends=True)
+    (capture / "layers.log").write_text("".join(records[: len(records) // 2]))
+    assert problems(nndump.open(capture)) == []
+    assert network(capture).requests[0].layers
+
+
 def test_layer_files_that_cover_few_layers_warn():
     result = nndump.check(DATA / "cpuacc_twins_u8_files")
     assert any("-F keeps one file for all the layers of a name" in warning for warning in result.warnings)
