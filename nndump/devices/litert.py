@@ -213,7 +213,8 @@ class _Child:
     def ask(self, step: str, arguments: Sequence[object], timeout: float) -> dict[str, Any] | None:
         """The reply, or None if the process died or was stopped."""
         assert self._process.stdin is not None and self._process.stdout is not None  # noqa: PT018
-        self._log.truncate(0)
+        self._log.seek(0)  # The child shares this offset, and would leave a gap of zeros before its next words.
+        self._log.truncate()
         watchdog = threading.Timer(timeout, self._stop)
         watchdog.start()
         try:

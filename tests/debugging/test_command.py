@@ -38,6 +38,13 @@ def test_the_real_gpu_accelerator_ignores_a_stride(gpu, cli, tmp_path):
     assert errors[0] <= 2 < errors[1]
 
 
+def test_an_operator_that_the_real_accelerator_declines(gpu, shared):
+    (finding,) = nndump.debug(shared / "public/models/lstm_mnist_i8.tflite", "litert:gpu").findings
+    assert (finding.cause, finding.layer.operator) == ("crash", 1)
+    assert "Lstm" in finding.layer.type
+    assert "\0" not in finding.evidence
+
+
 def test_a_program_that_dies_on_one_operator(cli, tmp_path):
     runner = tmp_path / "runner.py"
     runner.write_text(
@@ -64,10 +71,9 @@ def test_every_report_names_the_files(faulty, cli, tmp_path):
     out, page, junit = tmp_path / "out", tmp_path / "page.html", tmp_path / "junit.xml"
     result = cli("debug", MODEL, "--device", "faulty", "-o", out, "--html", page, "--junit", junit)
     assert result.exit_code == 1
-    for report in (result.stdout, junit.read_text(encoding="utf-8")):
+    for report in (result.stdout, page.read_text(encoding="utf-8"), junit.read_text(encoding="utf-8")):
         assert "operator_4" in report
         assert "workaround.tflite" in report
-    assert "Convolution2d #4" in page.read_text(encoding="utf-8")
     assert ElementTree.parse(junit).getroot().get("failures") != "0"
 
 

@@ -89,6 +89,13 @@ def test_a_fault_that_needs_the_users_weights_has_no_synthetic_reproducer(tmp_pa
     assert not result.reproducers[result.findings[0].reproducer].synthetic
 
 
+def test_parameters_lose_their_names_too(tmp_path):
+    result = nndump.debug(MODEL, FaultyDevice(scrambled(named("MEAN"))), output=tmp_path, synthetic=True, budget=0)
+    assert b"constant_" in MODEL.read_bytes()
+    assert b"constant_" not in (tmp_path / "operator_9/model.tflite").read_bytes()
+    assert "depthwise" in result.rewrites[9]
+
+
 def test_a_crash_has_a_reproducer_without_an_output(tmp_path):
     device = FaultyDevice(raising(Crash("it dies"), is_dilated))
     result = nndump.debug(MODEL, device, output=tmp_path)
@@ -129,8 +136,12 @@ def test_a_rewrite_that_passes_alone_must_pass_in_the_model(tmp_path):
     def pool_after_convolution(step):
         return step.op.options.get("filterHeight") == 1 and len(step.program.operators) > 5
 
-    result = nndump.debug(MODEL, FaultyDevice(ignored_stride, scrambled(pool_after_convolution)), output=tmp_path)
-    assert result.workaround is None or "max pool" not in result.rewrites[4]
+    def in_integers(step):
+        return ignored_stride(step) if step.op.outputs[0].scales and step.right.shape[-1] == 12 else None
+
+    device = FaultyDevice(in_integers, scrambled(pool_after_convolution))
+    result = nndump.debug(MODEL, device, output=tmp_path, budget=0)
+    assert "half of its channels" in worked_around(result, device)[4]
 
 
 def varied(path, precision):
@@ -140,6 +151,7 @@ def varied(path, precision):
     grouped = net.op("CONV_2D", x, weights, np.zeros(6), StrideH=1, StrideW=1, Padding=0)
     x = net.conv(net.conv(grouped, 6, stride=2, activation="RELU6"), 4, 1, stride=2)
     x = net.op("MUL", net.depthwise(x, multiplier=2, dilation=2), net.random.uniform(0.5, 1, 8))
+    x = net.op("MEAN", x, [1, 2], KeepDims=False)
     return net.save(path, net.dense(x, 5, activation="RELU"), precision=precision), net.inputs(precision)
 
 

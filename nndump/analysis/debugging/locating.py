@@ -85,7 +85,7 @@ class Locator:
 
     def _is_fault_of_transfer(self) -> bool:
         """If most operators look wrong, and of several kinds, it may be the way in or out that spoils their values."""
-        kinds = {self.editor.operators[position][0].type for position in self._suspects}
+        kinds = {self.editor.main_layer(position).type for position in self._suspects}
         if len(kinds) < 2 or 2 * len(self._suspects) <= len(self.editor.operators) or self.cutter.whole.passed:
             return False
         copied = self.cutter.run_trivial("Reshape", self.cutter.inputs[0])

@@ -131,5 +131,5 @@ def _fused_into(cutter: Cutter, positions: Sequence[int]) -> int | None:
     """Of a few operators that may run as one kernel, the one whose kernel that is."""
     if len(positions) > thresholds.LONGEST_FUSION:
         return None
-    weighted = [position for position in positions if "weights" in cutter.editor.operators[position][0].weights]
+    weighted = [position for position in positions if "weights" in cutter.editor.main_layer(position).weights]
     return weighted[0] if len(weighted) == 1 else positions[-1]

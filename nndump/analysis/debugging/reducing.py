@@ -89,7 +89,7 @@ class Reducer:
         """Go on from this case if the device fails on it."""
         try:
             case = make()
-            model = self.editor.build(case.graph)
+            model = self._written(case)
         except CannotEdit:
             return False
         run = partial(self.lab.run_built, model, self.editor.suffix, case.inputs, search=self._search)
@@ -98,6 +98,16 @@ class Reducer:
             return False  # A device may well crash on a model that is not valid.
         self.case, self.model, self.outcome = case, model, outcome
         return True
+
+    def _written(self, case: Case) -> bytes:
+        """An operator that cannot be written anew may still be given other inputs, if it holds no values itself."""
+        try:
+            return self.editor.build(case.graph)
+        except CannotEdit:
+            same_shapes = [layer.outputs for layer in case.graph] == [layer.outputs for layer in self.case.graph]
+            if not same_shapes or any(layer.weights or layer.type == "Constant" for layer in case.graph):
+                raise
+            return self.model
 
     def _given(self) -> dict[Port, Tensor]:
         return dict(zip(self.editor.inputs_of(*self.fault.positions), self.fault.inputs, strict=True))
@@ -138,11 +148,15 @@ class Reducer:
 
     def _axes(self) -> Iterator[int | None]:
         yield None
-        yield from range(-1, -1 - max(len(tensor.shape) for tensor in self.case.inputs), -1)
+        yield from range(-1, -1 - max(map(len, self._shapes())), -1)
+
+    def _shapes(self) -> list[tuple[int, ...]]:
+        constants = (layer.weights["value"] for layer in self.case.graph if "value" in layer.weights)
+        return [tensor.shape for tensor in (*self.case.inputs, *constants)]
 
     def _length(self, axis: int | None) -> int:
         if axis is not None:
-            return max(tensor.shape[axis] for tensor in self.case.inputs if len(tensor.shape) >= -axis)
+            return max(shape[axis] for shape in self._shapes() if len(shape) >= -axis)
         filters = (layer for layer in self.case.graph if spec(layer).weight_axes != "1HWC")
         return max((layer.weights["weights"].shape[0] for layer in filters if "weights" in layer.weights), default=1)
 

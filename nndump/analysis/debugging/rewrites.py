@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from nndump.analysis.debugging.shrinking import cut, window_spans
-from nndump.core import DataType, Graph, Layer, Port, Tensor, TensorInfo
+from nndump.core import DataType, Graph, Layer, Port, Quantization, Tensor, TensorInfo
 from nndump.core.ops import Operands, spec
 
 _CONVOLUTIONS = ("Convolution2d", "DepthwiseConvolution2d")
 _NO_PADDING = (0, 0, 0, 0)
 _MOST_GROUPS = 32
+_UNIT_STEPS = 64  # The stored value of equal weights. At 1, the multiplier of a small window would exceed 1.
 
 
 class Draft:
@@ -245,6 +246,26 @@ def as_convolution(draft: Draft) -> str | None:
     return "it is a 1x1 convolution"
 
 
+def mean_as_convolution(draft: Draft) -> str | None:
+    if draft.main.type != "Mean" or len(draft.shape) != 4 or sorted(draft.main.params["axes"]) != [1, 2]:
+        return None
+    batch, height, width, channels = draft.shape
+    source, share = draft.info(draft.source), 1 / (height * width)
+    info = TensorInfo(None, source.dtype)
+    if source.quantization:
+        dtype = source.dtype if source.dtype is DataType.QASYMM_U8 else DataType.QSYMM_S8
+        info = TensorInfo(None, dtype, Quantization.per_tensor(share / _UNIT_STEPS))
+    weights = {"weights": Tensor.from_real(np.full((1, height, width, channels), share), info)}
+    params = {"padding": _NO_PADDING, "stride": (1, 1), "dilation": (1, 1), "layout": "NHWC"}
+    pooled = replace(draft.result, shape=(batch, 1, 1, channels))
+    port = draft.add_copy(
+        Layer(0, "DepthwiseConvolution2d", draft.main.name, (draft.source,), (pooled,), params, weights)
+    )
+    shape = draft.result.known_shape or ()
+    draft.finish(port if len(shape) == 4 else draft.moved("Reshape", port, shape, shape=shape))
+    return "it is a depthwise convolution with equal weights"
+
+
 def _as_float(info: TensorInfo) -> TensorInfo:
     return replace(info, dtype=DataType.FLOAT32, quantization=None) if info.quantization else info
 
@@ -300,6 +321,7 @@ REWRITES: tuple[Rewrite, ...] = (
     as_convolution,
     depthwise_as_convolution,
     channels_apart,
+    mean_as_convolution,
     in_float,
 )
 """In the order in which they are tried: those that cost the least at run time first."""

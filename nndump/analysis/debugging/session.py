@@ -13,7 +13,7 @@ from nndump.analysis.debugging.locating import Locator
 from nndump.analysis.debugging.reducing import MOST_RUNS, Reducer
 from nndump.analysis.debugging.results import Reproducer
 from nndump.analysis.debugging.values import seeded
-from nndump.analysis.debugging.workarounds import find_replacement
+from nndump.analysis.debugging.workarounds import replacements
 from nndump.analysis.evidence import Cause, Evidence, Finding, LayerRef, Located, Site, culprit, is_explained, remark
 from nndump.analysis.locate.explain import with_reach
 from nndump.analysis.results import NetworkResult
@@ -26,6 +26,7 @@ Requests = Mapping[int, Sequence[Tensor]]
 
 _UNEXPLAINED = "its output does not follow from its inputs"
 _VARIES = "the same input gives other outputs from run to run"
+_WHOLE_ATTEMPTS = 3
 _MIXUPS = (Cause.OUTPUT_ORDER, Cause.STALE)
 
 
@@ -81,12 +82,12 @@ class Session:
             evidence += "; it could not be confirmed alone"
         found = replace(found, evidence=evidence, layer=None, requests=(), operators=fault.positions)
         if found.error_in:  # The outputs of a piece are not the model's.
-            found = replace(found, error_in=Site(layer=self.editor.operators[fault.positions[-1]][0]))
+            found = replace(found, error_in=Site(layer=self.editor.main_layer(fault.positions[-1])))
         # What the search reproduced in a run of operators stays an inference.
         if not (named and len(fault.positions) > 1):
             found = replace(found, located_by=Located.DEVICE)
         if position is not None:
-            layer = self.editor.graph[named.id] if named else self.editor.operators[position][0]
+            layer = self.editor.graph[named.id] if named else self.editor.main_layer(position)
             found = replace(found, layer=LayerRef.of(None, layer))
         return with_reach(found, self.editor.graph)
 
@@ -124,29 +125,38 @@ class Session:
     def work_around(self) -> Workaround | None:
         """The model with every fault avoided, if it then passes. Otherwise `notes` gains the reason."""
         self.lab.begin(Purpose.WORKAROUND, "Trying rewrites", len(self.faults) + 3 * len(self.requests))
-        replacements = []
-        for fault in self.faults:
-            if not (replacement := find_replacement(self.lab, self.editor, fault)):
+        options = [replacements(self.lab, self.editor, fault) for fault in self.faults]
+        chosen = []
+        for fault, own in zip(self.faults, options, strict=True):
+            if not (replacement := next(own, None)):
                 which = numbered("operator", fault.positions)
                 self.notes.append(f"there is no workaround: no rewrite of {which} passes on the device.")
                 return None
-            replacements.append(replacement)
-        try:
-            model = self.editor.replace({each.position: each.graph for each in replacements})
-            obstacle = self._obstacle(self.lab.edit(self.lab.save(model, self.editor.suffix, "workaround")))
-        except CannotEdit as error:
-            obstacle = str(error)
-        if obstacle:
-            self.notes.append(f"there is no workaround: {obstacle}.")
-            return None
-        return Workaround(model, {each.position: each.words for each in replacements})
+            chosen.append(replacement)
+        # A rewrite that passes alone may still fail among its neighbours.
+        for attempts_left in reversed(range(_WHOLE_ATTEMPTS)):
+            try:
+                model = self.editor.replace({each.position: each.graph for each in chosen})
+                obstacle = self._obstacle(self.lab.edit(self.lab.save(model, self.editor.suffix, "workaround")))
+            except CannotEdit as error:
+                obstacle = str(error)
+            if not obstacle:
+                return Workaround(model, {each.position: each.words for each in chosen})
+            others = [next(own, None) for own in options] if attempts_left else []
+            if not any(others):
+                break
+            chosen = [other or earlier for other, earlier in zip(others, chosen, strict=True)]
+        self.notes.append(f"there is no workaround: {obstacle}.")
+        return None
 
     def _obstacle(self, rewritten: Editor) -> str | None:
         """Why a rewritten model will not do. It is examined as the original was."""
         trial = Session(self.lab, rewritten, self.requests)
         trial.locate()
         before, after = self.placement, trial.placement
-        if after.fell_back and (after.where is not before.where or len(after.on_cpu) > len(before.on_cpu)):
+        # A device that crashes on the original does not say what it would have left to the CPU.
+        worse = after.where is not before.where or len(after.on_cpu) > len(before.on_cpu)
+        if after.where is Where.CPU or (after.fell_back and worse and not self._cutters[0].whole.error):
             return f"in the rewritten model, {after}"
         if trial.faults or trial.conclude([]).verdict.exit_code:
             return "the rewrites pass alone, but the whole model with them does not"

@@ -52,7 +52,9 @@ def scene(info: TensorInfo, random: np.random.Generator) -> Tensor:
 def resembling(info: TensorInfo, random: np.random.Generator, like: Tensor) -> Tensor:
     """Made-up values with about the mean and the spread of `like`, to an eighth of its magnitude."""
     made = scene(info, random)
-    if not (made.dtype.is_float or made.dtype.is_quantized) or made.data.size < 2 or not np.isfinite(like.real).all():
+    if not (made.dtype.is_float or made.dtype.is_quantized):
+        return Tensor(np.zeros_like(made.data), info)  # The one index that every axis has.
+    if made.data.size < 2 or not np.isfinite(like.real).all():
         return made
     grain = magnitude(like) / 8
     mean, spread = np.round(like.real.mean() / grain) * grain, np.ceil(like.real.std() / grain) * grain

@@ -22,12 +22,12 @@ class Replacement:
     words: str
 
 
-def find_replacement(lab: Lab, editor: Editor, fault: Fault) -> Replacement | None:
-    """The first rewrite with which the fault's own operators pass on the device."""
+def replacements(lab: Lab, editor: Editor, fault: Fault) -> Iterator[Replacement]:
+    """The rewrites with which the fault's own operators pass on the device."""
     try:
         piece = editor.piece(fault.positions)
     except CannotEdit:
-        return None
+        return
     inputs = fault.inputs
     for position, rewrite in _candidates(editor, fault.positions):
         try:
@@ -44,8 +44,7 @@ def find_replacement(lab: Lab, editor: Editor, fault: Fault) -> Replacement | No
         runs = range(_UNSTABLE_RUNS if fault.unstable else 1)
         outcomes = (lab.run_built(model, editor.suffix, inputs, search=True) for _ in runs)
         if all(outcome.passed and not outcome.placement.fell_back for outcome in outcomes):
-            return Replacement(position, alone.graph(), words)
-    return None
+            yield Replacement(position, alone.graph(), words)
 
 
 def _candidates(editor: Editor, positions: Sequence[int]) -> Iterator[tuple[int, Rewrite]]:

@@ -7,6 +7,7 @@ from itertools import count
 from pathlib import Path
 
 from nndump.core import DataType, Graph, Layer, NndumpError, Port, Quantization, TensorInfo
+from nndump.core.ops import moves_only
 
 
 class CannotEdit(NndumpError):
@@ -50,6 +51,12 @@ class Editor(ABC):
 
     def position_of(self, layer: Layer) -> int | None:
         return self._positions.get(layer.id)
+
+    def main_layer(self, position: int) -> Layer:
+        """The one that does an operator's work, and not one that fetches its state or arranges its operands."""
+        layers = self.operators[position]
+        working = (layer for layer in layers if layer.inputs and not moves_only(layer))
+        return next(working, layers[0])
 
     def inputs_of(self, *positions: int) -> tuple[Port, ...]:
         """The tensors that these operators read from others, constants aside."""

@@ -165,7 +165,12 @@ class _Lowering:
         changed = dict(zip(template.layer.inputs, layer.inputs, strict=True))
         for operand in template.op.inputs:
             port = self.editor.ports.get(operand) if operand else None
-            yield self._operand(changed[port]) if port in changed else operand
+            if port in changed:
+                yield self._operand(changed[port])
+            elif operand and operand.data is not None:
+                yield replace(operand, table=operand.table.updated(Name=b""))  # A name tells of the user's model.
+            else:
+                yield operand
 
     def _lowered(self, layer: Layer, template: _Template | None, outputs: list[Operand]) -> Operator:
         sources = [self.graph.info(port) for port in layer.inputs]
