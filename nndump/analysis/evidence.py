@@ -172,14 +172,23 @@ class TensorKey(NamedTuple):
 
 
 class Agreement(NamedTuple):
-    """Three facts about two tensors. As a tuple, it sorts from the best agreement to the worst."""
+    """Four facts about two tensors. As a tuple, it sorts from the best agreement to the worst."""
 
     exceeds: bool = False  # Some value is outside the tolerance or the band.
     partial: bool = False  # Some value was not compared.
     unequal: bool = False  # Some value differs by more than the digits that the files keep.
+    doubtful: bool = False  # None exceeds, but the error is too large to pass. `Measured.note` says how.
 
 
 NOT_COMPARED = Agreement(partial=True)
+
+
+class Hidden(NamedTuple):
+    """The largest error of one value that could not have been told from what was seen."""
+
+    error: float  # In real units. For indices and detections, in those of their scores.
+    signal: float  # The largest value, to put that in proportion.
+    step: float | None = None
 
 
 @dataclass(frozen=True)
@@ -193,13 +202,14 @@ class Measured:
     reference: StoredTensor | None = None
     candidate: StoredTensor | None = None
     atol_suffices: bool = False  # With `metrics.passing_atol`, it would be within the tolerance.
+    hidden: Hidden | None = None
     lacks_scale: bool = False  # One side's units are not known.
     clipped: int = 0  # Values that were clipped to the other side's quantized range before they were compared.
 
     @property
     def differs(self) -> bool:
         """At all, in what was compared."""
-        exceeds, partial, unequal = self.agreement
+        exceeds, partial, unequal, _ = self.agreement
         return exceeds or (bool(self.metrics and self.metrics.max_abs_error) if partial else unequal)
 
 

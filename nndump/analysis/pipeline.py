@@ -8,7 +8,13 @@ import numpy as np
 
 from nndump.analysis.evidence import Evidence, remark
 from nndump.analysis.locate.both_sides import replay_both_sides
-from nndump.analysis.locate.by_tolerance import measure_loose, measure_networks, measure_tensors, with_layer_values
+from nndump.analysis.locate.by_tolerance import (
+    measure_loose,
+    measure_networks,
+    measure_replayed,
+    measure_tensors,
+    with_layer_values,
+)
 from nndump.analysis.locate.search import Budget
 from nndump.analysis.locate.source_model import Source, against_source
 from nndump.analysis.locate.survey import survey
@@ -24,7 +30,9 @@ from nndump.core.wording import count, some
 SourceOf = Callable[[Network], Source | None]
 
 
-def check(capture: Capture, source_of: SourceOf, budget: Budget, backend: str | None = None) -> Comparison:
+def check(
+    capture: Capture, tolerance: Tolerance, source_of: SourceOf, budget: Budget, backend: str | None = None
+) -> Comparison:
     gaps = list(capture.problems)
     reported = {problem.path for problem in capture.problems}
     if loose := [stored for stored in capture.loose if stored.path not in reported]:
@@ -33,17 +41,14 @@ def check(capture: Capture, source_of: SourceOf, budget: Budget, backend: str | 
         gaps.append(remark(f"{capture.path}: {unchecked}: {names}."))
     results = []
     for network in capture.networks:
-        result = check_network(replace(network, backend=backend), source_of(network), budget)
+        evidence = examine(replace(network, backend=backend), source_of(network), budget)
+        result = decided(measure_replayed(evidence, tolerance, budget.progress) if tolerance.given else evidence)
         # A model that was prepared and never run has nothing to be wrong, unless its conversion is.
         if network.requests or result.findings:
             results.append(result)
         else:
             gaps += [*network.problems, remark(f"network {network.id} has no requests.")]
     return _comparison("check", None, capture.path, results, gaps)
-
-
-def check_network(network: Network, source: Source | None, budget: Budget) -> NetworkResult:
-    return decided(examine(network, source, budget))
 
 
 def examine(network: Network, source: Source | None, budget: Budget) -> Evidence:

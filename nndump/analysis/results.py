@@ -10,6 +10,7 @@ from nndump.analysis.evidence import (
     Cause,
     Evidence,
     Finding,
+    Hidden,
     Known,
     LayerLoss,
     LayerRef,
@@ -31,6 +32,7 @@ __all__ = [
     "Cause",
     "Comparison",
     "Finding",
+    "Hidden",
     "Known",
     "LayerLoss",
     "LayerRef",
@@ -61,6 +63,8 @@ class TensorResult:
     candidate: StoredTensor | None = field(default=None, repr=False, compare=False)
     role: Role = field(default=Role.LOOSE, repr=False, compare=False)
     clipped: int = 0  # Values of an input that were clipped to the other side's quantized range before comparing.
+    doubtful: bool = False  # It is `incomplete` because its error is too large to pass, and yet may be rounding.
+    hidden: Hidden | None = field(default=None, repr=False)  # For `noise`: how large an error would have passed too.
 
 
 @dataclass(frozen=True)
@@ -178,7 +182,8 @@ def _stated(network: Network | None) -> Backend | None:
 def _tensor_result(network: int | None, key: TensorKey, ruling: Ruling) -> TensorResult:
     verdict, measured = ruling
     found = (measured.metrics, measured.note, measured.rule, measured.reference, measured.candidate)
-    return TensorResult(network, key.request, key.name, verdict, *found, key.role, measured.clipped)
+    doubtful, hidden = ruling.is_doubtful, ruling.hidden
+    return TensorResult(network, key.request, key.name, verdict, *found, key.role, measured.clipped, doubtful, hidden)
 
 
 def _layer_result(layer: MeasuredLayer, verdict: Verdict, origins: tuple[Finding, ...]) -> LayerResult:

@@ -1,7 +1,8 @@
 """Each number that can change a verdict or a blame, with where it comes from.
 
 "Derived" follows from arithmetic. "Measured" names the measurement. "Chosen" has only its purpose and the diagnosis
-benchmark behind it, so run that after changing one. NNAPI's own tolerances are in `nnapi/accuracy.py`.
+benchmark behind it, so run that after changing one. Two tables stand beside the code that applies
+them: NNAPI's own tolerances in `nnapi/accuracy.py`, and each backend's measured errors in `replay/deviations.py`.
 """
 
 from typing import NamedTuple
@@ -13,6 +14,9 @@ BAND_MARGIN = 2.0
 
 BAND_ROUNDS = ((3, 12.0), (8, 3.0), (16, 1.6), (32, 1.25), (64, 1.0))
 """(samples, the excess beyond which more would not help). Chosen, so that only a doubtful case pays for many."""
+
+FIELD_WIDENING = 2.0
+"""How much wider the margin is for one channel or field. Chosen: there may be hundreds, each with a chance to stray."""
 
 TIE_STRENGTH = 3.0
 """How much wider the jitter is where a near tie may break either way. Chosen: a few samples must find the ties."""
@@ -30,6 +34,34 @@ MATCHING_TENSORS, MATCHES_GAINED = 0.5, 8
 """A build is taken if it matches more than this share of the observed tensors whole, or if it matches this many values
 that plain rounding misses for each that only plain rounding matches. Chosen: another arithmetic gains about as many as
 it loses. A wrong choice accuses nobody, since the band still applies."""
+
+# What no rounding gives.
+
+SOFTMAX_SUM = 0.02
+"""How far from 1 scores may sum, beyond a step for each. Chosen: ten times the worst measured float16 softmax's."""
+
+NEARLY_SUPPRESSED = 0.75
+"""Two boxes' overlap is known to this factor. Chosen: 8-bit boxes move by a few percent of their side."""
+
+FALSE_READING = 4.0
+"""A layer did not read its logged input if it is this many times nearer to what the right input gives. Chosen."""
+
+# An error that is too large to pass, although the band or a default tolerance allows it.
+
+LARGE_SHARE, LOST_SHARE = 0.2, 0.7
+"""Of the signal's RMS: comparable with it, and most of it. Measured: healthy 8-bit runs on a GPU reach 0.16, and an
+output that is a quarter too small must not pass."""
+
+LARGE_FLOORS, LARGE_FEWEST = 3.0, 8
+"""Unless most of the signal is lost, some value must be off by more than this many steps or last places; and a share is
+taken only of this many values. Chosen: faint scores are a few steps high, so one step is a large share of them."""
+
+CLEAR_LEAD, CLEAR_CHANGED = 0.2, 0.02
+"""A decision is clear if it leads by this share of the scores' range, and more than this share of a tensor's decisions
+must change. Measured: healthy scores of int8 ResNet-8 move by 0.05."""
+
+LARGE_CHANGED = 0.1
+"""The share of indices that may change between near ties. Chosen."""
 
 # The search. Evidence is a log-likelihood ratio, in nats.
 

@@ -12,6 +12,7 @@ from nndump.analysis.evidence import (
     Cause,
     Evidence,
     Finding,
+    Hidden,
     Measured,
     MeasuredLayer,
     Role,
@@ -50,6 +51,14 @@ class Ruling(NamedTuple):
 
     verdict: Verdict
     measured: Measured
+
+    @property
+    def is_doubtful(self) -> bool:
+        return self.verdict is Verdict.INCOMPLETE and self.measured.agreement.doubtful
+
+    @property
+    def hidden(self) -> Hidden | None:
+        return self.measured.hidden if self.verdict is Verdict.NOISE else None
 
 
 @dataclass(frozen=True)
@@ -98,8 +107,8 @@ def decide(evidence: Evidence) -> Decision:
 def _of(agreement: Agreement) -> Verdict:
     if agreement.exceeds:
         return Verdict.DIFFERENT
-    if agreement.partial:
-        return Verdict.INCOMPLETE
+    if agreement.partial or agreement.doubtful:
+        return Verdict.INCOMPLETE  # A large error is never noise.
     return Verdict.NOISE if agreement.unequal else Verdict.SAME
 
 
@@ -153,7 +162,8 @@ def _by_tolerance(key: TensorKey, evidence: Evidence, findings: Sequence[Finding
         and _sqnr_db(measured) > evidence.gross_db
     )
     if in_doubt:
-        return Ruling(Verdict.INCOMPLETE, replace(measured, note="replay cannot tell whether this is rounding"))
+        doubt = Agreement(unequal=True, doubtful=True)
+        measured = replace(measured, agreement=doubt, note="replay cannot tell whether this is rounding")
     return Ruling(_of(measured.agreement), measured)
 
 

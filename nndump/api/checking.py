@@ -7,6 +7,7 @@ from pathlib import Path
 from nndump.analysis import pipeline
 from nndump.analysis.locate.search import Budget
 from nndump.analysis.results import Comparison
+from nndump.analysis.tensors.tolerance import Tolerance
 from nndump.api.sources import Sources
 from nndump.capture.archive import on_disk
 from nndump.capture.scan import is_capture, scan
@@ -19,6 +20,9 @@ def check(
     *,
     model: str | PathLike[str] | None = None,
     layers: str | PathLike[str] | None = None,
+    tolerance: str | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
     backend: str | None = None,
     budget: int | None = None,
     progress: Progress = no_progress,
@@ -27,15 +31,16 @@ def check(
 
     `model` is the .tflite that the application ran, `layers` holds layer values that are kept elsewhere, and `budget`
     is the most mistakes to try in a search. `backend` says what computed the outputs, such as "xnnpack" or "CpuAcc";
-    by default it is the DOT's, or else the one that fits.
+    by default it is the DOT's, or else the one that fits. With `tolerance`, `atol` or `rtol`, as `diff` takes them,
+    those decide how far from the replay an output may be.
     """
     path, model_path = Path(directory), on_disk(Path(model)) if model else None
-    backend = backend_named(backend)
+    limits, backend = Tolerance.of(tolerance, atol, rtol), backend_named(backend)
     if path.is_file() and not is_capture(path):
         raise NndumpError(f"{path}: is a file; check takes a dump directory, a folder of tensors or an archive.")
     capture = scan(path, Path(layers) if layers else None, model_path)
     sources = Sources(model_path)
     if sources.named and sources.named.graph.structure_only:
         raise NndumpError(f"{model_path}: has no weights; --model takes a .tflite or an .armnn file.")
-    comparison = pipeline.check(sources.lend(capture), sources.of, Budget(budget, progress), backend)
+    comparison = pipeline.check(sources.lend(capture), limits, sources.of, Budget(budget, progress), backend)
     return replace(comparison, reference=model_path)

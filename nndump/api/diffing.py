@@ -51,7 +51,7 @@ def diff(
     With `inputs`, as `run` takes them, the sides are two models, and both are run here. If one side's model is the
     other's quantized, the network's result has a `quantization_loss`.
     """
-    limits = Tolerance(tolerance or "cts", atol, rtol, given=(tolerance, atol, rtol) != (None, None, None))
+    limits = Tolerance.of(tolerance, atol, rtol)
     backend = backend_named(backend)
     if sources := run_inputs.as_sources(inputs):
         if model or layers or reference_layers or info or backend:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from nndump.core import Progress
 
 BACKENDS = ("reference", "builtin", "xnnpack", "gpu", "CpuRef", "CpuAcc", "GpuAcc")
+PRESETS = ("cts", "cts-fp16", "cts-mobilenet", "strict", "medium", "relaxed", "conv", "small-graph", "large-graph")
 _MOST_WARNINGS = 10
 
 
@@ -48,6 +49,22 @@ class Reporting:
         if self.verbose or len(warnings) <= _MOST_WARNINGS + 1:
             return warnings
         return [*warnings[:_MOST_WARNINGS], f"{len(warnings) - _MOST_WARNINGS:,} more; --verbose shows all."]
+
+
+def tolerance_options(command: Command) -> Command:
+    options = (
+        click.option(
+            "--tolerance",
+            type=click.Choice(PRESETS, case_sensitive=False),
+            metavar="PRESET",
+            help=f"Decide by NNAPI's criteria and not by replay's noise band: {', '.join(PRESETS)}.",
+        ),
+        click.option("--atol", type=float, help="Decide by this absolute tolerance, in real units."),
+        click.option("--rtol", type=float, help="Decide by this tolerance, relative to the expected value."),
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
 
 
 def comparing_options(command: Command) -> Command:

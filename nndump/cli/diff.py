@@ -5,10 +5,9 @@ from typing import Any
 
 import click
 
-from nndump.cli.comparing import Reporting, comparing_options
+from nndump.cli.comparing import Reporting, comparing_options, tolerance_options
 from nndump.cli.tensor_options import tensor_info, tensor_options
 
-PRESETS = ("cts", "cts-fp16", "cts-mobilenet", "strict", "medium", "relaxed", "conv", "small-graph", "large-graph")
 _PATH = click.Path(path_type=Path)
 
 
@@ -17,14 +16,7 @@ _PATH = click.Path(path_type=Path)
 @click.argument("candidate", type=_PATH)
 @click.argument("more", metavar="", nargs=-1, type=_PATH)
 @click.option("-i", "--input", "inputs", metavar="X...", type=_PATH, multiple=True, help="Run two models on these.")
-@click.option(
-    "--tolerance",
-    type=click.Choice(PRESETS, case_sensitive=False),
-    metavar="PRESET",
-    help=f"Decide by NNAPI's criteria and not by replay: {', '.join(PRESETS)}.",
-)
-@click.option("--atol", type=float, help="Decide by this absolute tolerance, in real units.")
-@click.option("--rtol", type=float, help="Decide by this tolerance, relative to the reference.")
+@tolerance_options
 @click.option("--layers", type=_PATH, help="The candidate's layer values: a Debug log or a -F folder.")
 @click.option("--reference-layers", type=_PATH, help="The reference's layer values.")
 @click.option("--model", type=_PATH, metavar="FILE", help="A .tflite or .armnn, for raw files and sides with none.")

@@ -201,12 +201,26 @@ _VARIANTS: dict[tuple[str, str], OpSpec] = {
 _WINOGRAD_KERNELS = (3, 5, 7)
 _WINOGRAD_CHANNELS = 8  # The fewest input channels, on GpuAcc. CpuAcc asks for 16.
 
+_CHOICES = {
+    "Activation": "function",
+    "ElementwiseBinary": "operation",
+    "ElementwiseUnary": "operation",
+    "Pooling2d": "method",
+    "Reduce": "operation",
+    "Resize": "method",
+}
+
 _NOT_REPLAYED = _CURVE  # Inputs, outputs, and operators with no kernel, of which nothing is assumed.
 
 
 def spec(layer: Layer) -> OpSpec:
     variant = layer.params.get("function") or layer.params.get("operation") or layer.params.get("method") or ""
     return _VARIANTS.get((layer.type, variant)) or OPS.get(layer.type, _NOT_REPLAYED)
+
+
+def kind_of(layer: Layer) -> str:
+    """The type, or the function that it is told to compute: `Softmax`, `Sigmoid`, `Average`."""
+    return str(layer.params.get(_CHOICES.get(layer.type, ""), layer.type))
 
 
 def moves_only(layer: Layer) -> bool:

@@ -9,21 +9,12 @@ from typing import Protocol
 import numpy as np
 
 from nndump.core import DataType, FloatArray, Graph, Layer, Port, Tensor, TensorInfo
-from nndump.core.ops import RECURRENT, Rounding, moves_only, spec, sum_length
+from nndump.core.ops import RECURRENT, moves_only, spec, sum_length
+from nndump.replay import deviations
 from nndump.replay.executor import Finish, Kernel, Replay, as_declared, replay
 from nndump.replay.layers import KERNELS, Borrowed, UnsupportedLayer, compute
 from nndump.replay.layers.hybrid import as_rows
 from nndump.replay.rounding import rms, round_output, storage_type
-
-# Standard deviations, in steps of a quantized output. Requantizing in fixed point moves a value a fraction of a step.
-# Kernels that use tables, or divide in integers, are coarser and may truncate, which moves all values the same way.
-_EXACT_JITTER, _EXACT_BIAS = 0.15, 0.03
-_COARSE_JITTER, _COARSE_BIAS = 0.25, 0.25
-
-# In units of a float's last place. Winograd transforms and polynomial approximations cost float32 about five bits.
-_FLOAT32_JITTER, _HALF_JITTER = 32.0, 0.3
-# A running sum is rounded at each of n terms, which adds up to sqrt(n / 2) roundings of 0.22 of the last place.
-_ACCUMULATION = 0.22 / math.sqrt(2)
 
 # How far the inputs of another runtime's layers are moved: in steps, or in last places. Chosen, not measured.
 _STIR_STEPS, _STIR_PLACES = 0.5, {DataType.FLOAT32: 256.0, DataType.FLOAT16: 8.0}
@@ -59,9 +50,11 @@ class Arithmetic(Protocol):
 
 @dataclass(frozen=True)
 class AnyBackend:
-    """Some correct backend. Its samples make the noise band."""
+    """Some correct backend, or some release of the one that is named. Its samples make the noise band."""
 
     half: Collection[int] = ()
+    backend: str | None = None  # For the layers whose own is not known.
+    fast_math: bool = False  # Its float16 convolutions may use Winograd's method.
     name: str = "any backend"
 
     def expected(self) -> Finish:
@@ -71,7 +64,7 @@ class AnyBackend:
         return False
 
     def sample(self, seed: int, strength: float = 1.0, half: Collection[int] = ()) -> "Jitter":
-        return Jitter(seed, strength, {*self.half, *half})
+        return Jitter(seed, strength, {*self.half, *half}, self.backend, fast_math=self.fast_math)
 
 
 @dataclass(frozen=True)
@@ -98,7 +91,16 @@ class Jitter:
     `strength` scales its errors. Layers whose ids are in `half` err as float16 does, whatever they are declared as.
     """
 
-    def __init__(self, seed: int, strength: float = 1.0, half: Container[int] = ()) -> None:
+    def __init__(
+        self,
+        seed: int,
+        strength: float = 1.0,
+        half: Container[int] = (),
+        backend: str | None = None,
+        *,
+        fast_math: bool = False,
+    ) -> None:
+        self._backend, self._fast_math = backend, fast_math
         self._random = np.random.default_rng(seed)
         self._strength = strength
         self._half = half
@@ -179,20 +181,28 @@ class Jitter:
     def _error(self, layer: Layer, slot: int, inputs: list[FloatArray], exact: FloatArray) -> FloatArray | float:
         dtype, quantization = storage_type(layer, slot), layer.outputs[slot].quantization
         if dtype.is_quantized and quantization:
-            coarse = spec(layer).rounding is Rounding.COARSE
-            jitter, bias = (_COARSE_JITTER, _COARSE_BIAS) if coarse else (_EXACT_JITTER, _EXACT_BIAS)
-            step = quantization.scale_array(exact.ndim)
-            # Less, but not none: a copy to another scale is rounded again.
-            if moves_only(layer):
-                jitter /= 3
-            return self.noise(exact.shape) * (jitter * step) + self._random.normal() * bias * step
+            return self._in_steps(layer, dtype, quantization.scale_array(exact.ndim), inputs, exact)
         if not dtype.is_float or moves_only(layer):
             return 0.0
         if layer.id in self._half:
             dtype = DataType.FLOAT16
         terms = sum_length(layer, inputs)
-        places = (_FLOAT32_JITTER if dtype is DataType.FLOAT32 else _HALF_JITTER) + _ACCUMULATION * math.sqrt(terms - 1)
+        places = deviations.in_places(layer, dtype, terms, fast_math=self._fast_math)
         return places * dtype.epsilon * _magnitude(layer, inputs, exact, terms) * self.noise(exact.shape)
+
+    def _in_steps(
+        self, layer: Layer, dtype: DataType, step: FloatArray, inputs: list[FloatArray], exact: FloatArray
+    ) -> FloatArray:
+        backend, terms = layer.backend or self._backend, sum_length(layer, inputs)
+        deviation = deviations.in_steps(layer, dtype, backend)
+        spread = deviation.spread * step
+        if deviation.per_term:
+            spread = spread + deviation.per_term * terms * np.abs(exact)
+        if terms > 1 and dtype.numpy.itemsize == 1 and deviations.rounds_through_float16(backend):
+            places = deviations.in_places(layer, DataType.FLOAT16, terms)
+            spread = np.hypot(spread, places * DataType.FLOAT16.epsilon * rms(exact))
+        error: FloatArray = self.noise(exact.shape) * spread + self._random.normal() * deviation.bias * step
+        return error
 
 
 class _Unquantized(Jitter):

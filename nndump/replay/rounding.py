@@ -90,8 +90,13 @@ def rms(values: FloatArray) -> float:
     return math.sqrt(total / values.size) if values.size else 0.0
 
 
-def last_place(info: TensorInfo, expected: FloatArray, digits: int | None = None) -> FloatArray | float:
-    """The error that is always allowed: one step of a quantized type, or the last places of a float."""
+def last_place(
+    info: TensorInfo, expected: FloatArray, digits: int | None = None, around: FloatArray | float | None = None
+) -> FloatArray | float:
+    """The error that is always allowed: one step of a quantized type, or the last places of a float.
+
+    A float that cancelled keeps the error of the values `around` it, whose RMS is by default the tensor's.
+    """
     if info.dtype and info.dtype.is_quantized and info.quantization:
         return info.quantization.scale_array(expected.ndim) * 1.001
     if not info.dtype or not info.dtype.is_float:
@@ -100,5 +105,6 @@ def last_place(info: TensorInfo, expected: FloatArray, digits: int | None = None
     # Mobile GPUs flush subnormal float16 values to zero.
     flushed = 2.0**-14 if info.dtype is DataType.FLOAT16 else 2.0**-126
     size = np.nan_to_num(np.abs(expected), posinf=0.0)
-    allowed: FloatArray = relative * size + info.dtype.epsilon * rms(expected) + np.where(size < flushed, size, 0.0)
+    around = rms(expected) if around is None else np.fmin(around, rms(expected))
+    allowed: FloatArray = relative * size + info.dtype.epsilon * around + np.where(size < flushed, size, 0.0)
     return allowed

@@ -1,22 +1,27 @@
 """What a verdict rests on: what was measured, and what was only inferred."""
 
+import math
+
+import numpy as np
+
 from nndump.analysis.inheritance import operation
 from nndump.analysis.results import Backend, Comparison, Finding, Known, Located, NetworkResult, Role
 from nndump.core.wording import count, some
-from nndump.report.comparison_words import blamed, short_name
+from nndump.report.comparison_words import blamed, figure, short_name
 from nndump.report.debugging import device_rows
 
 Rows = list[tuple[str, str]]
 
 
 def basis(result: NetworkResult, comparison: Comparison) -> Rows:
-    """Each row is a label and its sentences. Two bare tensors need none."""
+    """Each row is a label and its sentences."""
     if not result.candidate:
-        return []
+        return [("Could hide", words)] if (words := _could_hide(result, comparison)) else []
     if result.of_models:
         return [("Measured", f"Both models were run here on {count(len(result.requests), 'request')}, with no device.")]
     measured = _measured(result)
     rows = [("Measured", measured), ("Inferred", _inferred(result))]
+    rows += [("Could hide", _could_hide(result, comparison))]
     rows += [("Backend", _backend(result.backend) if result.backend and measured else ""), *device_rows(comparison)]
     return [(label, words) for label, words in rows if words]
 
@@ -64,6 +69,29 @@ def _backend(backend: Backend) -> str:
     if backend.arithmetic:
         return f"{named} Replay computed as {backend.arithmetic} does; a mismatch alone is no fault."
     return named
+
+
+def _could_hide(result: NetworkResult, comparison: Comparison) -> str:
+    """What a pass does not rule out."""
+    if result.verdict.exit_code:
+        return ""
+    hiding = [(row.name, row.hidden) for row in result.tensors if row.hidden and row.hidden.error]
+    sentences = []
+    if hiding:
+        name, worst = max(hiding, key=lambda pair: pair[1].error / (pair[1].signal or math.inf))
+        size = f"{figure(worst.error / worst.step)} steps" if worst.step else figure(worst.error)
+        size = "1 step" if size == "1 steps" else size
+        share = f", which is {_percent(worst.error / worst.signal)} of its largest value" if worst.signal else ""
+        sentences.append(f"An error of up to {size} in {name}{share}.")
+    elif result.candidate:
+        sentences.append("A fault that these inputs do not exercise.")
+    if comparison.command == "check" and not comparison.reference:
+        sentences.append("A fault in the model file itself needs --model, or diff.")
+    return " ".join(sentences)
+
+
+def _percent(share: float) -> str:
+    return "all" if share >= 1 else f"{np.format_float_positional(100 * share, 2, fractional=False, trim='-')}%"
 
 
 def _found_by(result: NetworkResult, way: Located) -> list[Finding]:

@@ -11,6 +11,7 @@ from nndump.analysis.results import (
     NetworkResult,
     QuantizationLoss,
     TensorResult,
+    Verdict,
 )
 from nndump.report.comparison_words import layer_name
 from nndump.report.debugging import diagnosis_fields
@@ -97,9 +98,9 @@ def _layer(layer: LayerRef) -> Document:
 
 def _tensor(tensor: TensorResult) -> Document:
     place = {"network": tensor.network, "request": tensor.request, "name": tensor.name, "verdict": tensor.verdict}
-    return (
-        place | (vars(tensor.metrics) if tensor.metrics else _NO_METRICS) | {"rule": tensor.rule, "note": tensor.note}
-    )
+    hidden = tensor.hidden.error if tensor.hidden else 0.0 if tensor.verdict is Verdict.SAME else None
+    words = {"hidden_error": hidden, "rule": tensor.rule, "note": tensor.note}
+    return place | (vars(tensor.metrics) if tensor.metrics else _NO_METRICS) | words
 
 
 def _loss(network: NetworkResult, loss: QuantizationLoss) -> Document:

@@ -193,6 +193,10 @@ def reassurance(result: NetworkResult) -> str:
         return f"The outputs follow from the network, but there is NaN or infinity in {spoiled}."
     if result.verdict is Verdict.SAME:
         what = {1: "The values are", 2: "Both tensors are"}.get(compared, f"All {compared:,} tensors are")
+        if result.candidate and not result.reference:
+            model = result.candidate.model_path
+            replay = f"a replay of {model.name}" if model else "a replay of the network"
+            return f"{what} equal to {replay}, to the digits that the files keep."
         return f"{what} equal, to the digits that the files keep."
     if result.verdict is Verdict.NOISE:
         if result.replayed:
@@ -200,6 +204,9 @@ def reassurance(result: NetworkResult) -> str:
         return "The differences are within the tolerance."
     if result.verdict is Verdict.DIFFERENT:
         return f"{verdicts[Verdict.DIFFERENT]:,} of {count(len(result.tensors), 'tensor')} exceed the tolerance."
+    if doubts := [tensor for tensor in result.tensors if tensor.doubtful]:
+        names = some(dict.fromkeys(tensor.name for tensor in doubts))
+        return f"In {names}, {doubts[0].note}. These files cannot show whether that is rounding or a fault."
     partly = any(tensor.metrics and tensor.metrics.compared for tensor in result.tensors)
     found = "No difference was found in what could be compared" if partly else "Nothing could be compared"
     if gaps := verdicts[Verdict.INCOMPLETE]:

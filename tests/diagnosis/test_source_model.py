@@ -28,7 +28,7 @@ def test_a_fault_in_the_conversion_shows_only_against_the_model(tmp_path, model)
     with damaged(op, weights=lambda w: w.swapaxes(1, 2)):
         converted = net.save(tmp_path / "converted.tflite", output, precision="int8")
     capture = record(tmp_path / "run", net, converted, precision="int8")
-    assert nndump.check(capture).verdict == "noise"
+    assert nndump.check(capture).verdict == "same"
     result = nndump.check(capture, model=path)
     assert blamed(result) == [("weight_layout", op.outputs[0].name)]
     assert all(row.verdict == "different" and row.metrics.max_error_steps > 20 for row in result.tensors)

@@ -90,8 +90,8 @@ def test_layer_values_of_the_state_are_judged_too(streaming, tmp_path):
     result = nndump.check(run, model=streaming)
     assert (result.verdict in PASSES, says(result, "the state was carried")) == (True, True)
     save(run / "3", {f"op{variable.number}": past})
-    findings = nndump.check(run, model=streaming).findings
-    assert [finding.layer.operator for finding in findings if finding.layer] == [variable.number]
+    result = nndump.check(run, model=streaming)
+    assert (result.findings, says(result, f"the values of {variable.label} were left out")) == ((), True)
 
 
 def test_two_sides_must_have_one_habit(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 import nndump
 from nndump import DataType, NndumpError, Quantization, Tensor, TensorInfo
 from nndump.analysis.tensors.metrics import measure
-from nndump.cli.diff import PRESETS
+from nndump.cli.comparing import PRESETS
 from nndump.nnapi import accuracy
 from tests.diff.dumps import causes, values
 

@@ -35,7 +35,8 @@ NAMES = {
 }
 
 SIGNATURES = {
-    "check": "directory, *, model=None, layers=None, backend=None, budget=None, progress=...",
+    "check": """directory, *, model=None, layers=None, tolerance=None, atol=None, rtol=None, backend=None,
+        budget=None, progress=...""",
     "convert": """source, destination, *, to=None, dequantize=False, model=None, layers=None, info=None, force=False,
         progress=...""",
     "debug": """model, device, inputs=(), output=None, *, device_options=None, backend=None, synthetic=False, repeat=0,
@@ -145,7 +146,7 @@ EXPORTS = "--html --no-values --csv --table --model-explorer --export --force"
 COMPARING = f"--model --layers --backend --budget -v --verbose --junit {EXPORTS}"
 FLAGS = {
     "diff": f"-i --input --tolerance --atol --rtol --reference-layers {TYPING} {COMPARING}",
-    "check": COMPARING,
+    "check": f"--tolerance --atol --rtol {COMPARING}",
     "debug": f"""--device --device-option -i --input -o --output --synthetic --repeat --backend --budget -v --verbose
         --junit {EXPORTS}""",
     "ls": "--layers --model",
@@ -190,7 +191,7 @@ COMPARISON_ROWS = {
         error_in faults_in_error error_after_all located_by operators reproducer
     """,
     "tensors": """
-        network request name verdict rule note compared missing mismatches max_abs_error max_error_index
+        network request name verdict rule note hidden_error compared missing mismatches max_abs_error max_error_index
         max_error_steps rms_error sqnr_db cosine reference_nan candidate_nan reference_inf candidate_inf top_k
         top_1_agrees passing_atol
     """,

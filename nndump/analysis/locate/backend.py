@@ -29,6 +29,11 @@ class Choice:
     known: Known = Known.FIT
     build: Exact | None = None
 
+    @property
+    def sure_name(self) -> str | None:
+        """The name, unless it is only a fit, which a few values may be by chance."""
+        return None if self.known is Known.FIT else self.name
+
     def applied(self, arithmetic: Arithmetic) -> Arithmetic:
         """The build's values, in the noise band of `arithmetic`."""
         return self.build.within(arithmetic) if self.build else arithmetic
@@ -56,7 +61,8 @@ def choose_backend(network: Network, requests: Sequence[Request], *, in_float: b
 
     # An NPU of another name may well be built to equal LiteRT's reference kernels.
     from_driver = network.model_path and network.model_path.suffix.lower() == ".armnn"
-    possible = [build for each in (ARM_NN if from_driver else LITERT + ARM_NN) for build in builds(graph, each)]
+    order = ARM_NN + LITERT if from_driver else LITERT + ARM_NN
+    possible = [build for each in order for build in builds(graph, each)]
     fitting = _Fitting(graph, requests)
     build = fitting.closest(possible)
     if not fitting.is_convincing(build):

@@ -2,12 +2,20 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from nndump.analysis import thresholds
 from nndump.core import FloatArray
 from nndump.replay.rounding import rms
+
+
+class View(NamedTuple):
+    """Another look at a tensor's errors, in which a fault shows that its largest values would hide."""
+
+    sizes: Callable[[FloatArray], FloatArray]  # From the errors, one figure for each part that is judged by itself.
+    widening: float = 1.0  # Of the margin.
 
 
 def peak(error: FloatArray) -> float:
@@ -18,20 +26,33 @@ def peak(error: FloatArray) -> float:
 class Band:
     """The band around some tensors. Errors within `floors` are always noise; beyond them, samples decide.
 
-    `sample(seed)` gives the errors of one imaginary correct backend, an array for each tensor.
+    `sample(seed)` gives the errors of one imaginary correct backend, an array for each tensor. A tensor's RMS error,
+    its largest error and each of its `views` must be within a margin of the worst sample's.
     """
 
-    def __init__(self, floors: Sequence[FloatArray | float], sample: Callable[[int], Sequence[FloatArray]]) -> None:
+    def __init__(
+        self,
+        floors: Sequence[FloatArray | float],
+        sample: Callable[[int], Sequence[FloatArray]],
+        views: Callable[[int], Sequence[View]] = lambda index: (),
+    ) -> None:
         self.floors = floors
         self._sample = sample
+        self._views = views
         self._rms: list[list[float]] = []
         self._peaks: list[list[float]] = []
+        self._viewed: list[list[tuple[View, FloatArray | float]]] = []  # By tensor, with the worst of the samples.
 
     def draw(self, count: int) -> None:
+        if not self._viewed:
+            self._viewed = [[(view, 0.0) for view in self._views(index)] for index in range(len(self.floors))]
         while len(self._rms) < count:
             errors = self._sample(len(self._rms))
             self._rms.append([rms(error) for error in errors])
             self._peaks.append([peak(error) for error in errors])
+            for viewed, error in zip(self._viewed, errors, strict=True):
+                finite = np.nan_to_num(error, posinf=0.0) if viewed else error
+                viewed[:] = [(view, np.maximum(worst, view.sizes(finite))) for view, worst in viewed]
 
     def excess(self, errors: Sequence[FloatArray], margin: float = thresholds.BAND_MARGIN) -> list[float]:
         """For each tensor, how many times its error is the band's edge. Up to 1 is noise."""
@@ -64,8 +85,15 @@ class Band:
         ratio = _times(error, self.floors[index])
         if ratio <= 1 or not self._rms:
             return ratio
-        spread = _times(np.array(rms(error)), self.rms_edge(index, error.size, margin))
-        return min(ratio, max(spread, _times(error, self.peak_edge(index, margin))))
+        ratios = [
+            _times(np.array(rms(error)), self.rms_edge(index, error.size, margin)),
+            _times(error, self.peak_edge(index, margin)),
+        ]
+        if math.isfinite(ratio) or math.isfinite(ratios[-1]):
+            floors = np.broadcast_to(self.floors[index], error.shape)
+            for view, worst in self._viewed[index]:
+                ratios.append(_times(view.sizes(error), margin * view.widening * worst + view.sizes(floors)))
+        return min(ratio, max(ratios))
 
     def _ratios(self, errors: Sequence[FloatArray], margin: float) -> list[float]:
         return [self.ratio(index, error, margin) for index, error in enumerate(errors)]

@@ -242,18 +242,31 @@ def _vouched(
 ) -> Iterator[tuple[TensorKey, Measured]]:
     """The unequal outputs that replay reached on both sides. Whatever is wrong with them is among the findings."""
     in_reference = {
-        key._replace(request=number[key.request]) for key, one in reference.outputs.items() if _reached(one)
+        key._replace(request=number[key.request]): one for key, one in reference.outputs.items() if _reached(one)
     }
     for key, one in candidate.outputs.items():
         measured = evidence.by_tolerance.get(key)
         if not (evidence.differing and measured and measured.metrics and any(measured.agreement)):
             continue
         if key in in_reference and _reached(one) and key.request not in evidence.other_inputs:
-            agreement = Agreement(partial=bool(measured.metrics.missing), unequal=True)
-            yield key, replace(measured, agreement=agreement, rule=REPLAY, atol_suffices=False)
+            yield key, _by_both(measured, in_reference[key], one)
+
+
+def _by_both(measured: Measured, reference: Measured, candidate: Measured) -> Measured:
+    """Whatever one side's band may hide, the pair may."""
+    note = measured.note if not measured.agreement.doubtful else ""
+    if candidate.agreement.doubtful:
+        note = candidate.note
+    elif reference.agreement.doubtful:
+        note = f"in the reference, {reference.note}"
+    doubtful = candidate.agreement.doubtful or reference.agreement.doubtful
+    agreement = Agreement(partial=bool(measured.metrics and measured.metrics.missing), unequal=True, doubtful=doubtful)
+    hiding = [one.hidden for one in (candidate, reference) if one.hidden and one.agreement.unequal]
+    hidden = candidate.hidden and candidate.hidden._replace(error=sum(one.error for one in hiding))
+    return replace(measured, agreement=agreement, note=note, rule=REPLAY, atol_suffices=False, hidden=hidden)
 
 
 def _reached(measured: Measured) -> bool:
     """Of an output that was cut short, the rest is judged."""
-    exceeds, partial, _ = measured.agreement
+    exceeds, partial, *_ = measured.agreement
     return measured.metrics is not None and (exceeds or not partial or measured.metrics.missing > 0)

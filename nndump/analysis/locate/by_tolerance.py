@@ -88,6 +88,20 @@ def _with_first_difference(evidence: Evidence, tolerance: Tolerance) -> Evidence
     return replace(evidence, value_findings=(*(f for f in evidence.value_findings if f.cause in mixed_up), first))
 
 
+def measure_replayed(evidence: Evidence, tolerance: Tolerance, progress: Progress) -> Evidence:
+    """For a `check` with the user's tolerance. The replayed outputs are the reference."""
+    relaxed = evidence.candidate is not None and _uses_float16(evidence.candidate)
+    pairs = [
+        _loose_pair(key, one.reference, one.candidate, replace(tolerance, relaxed=relaxed))
+        for key, one in evidence.by_replay.items()
+        if one.reference and one.candidate
+    ]
+    results = compare_all(pairs, progress)
+    measured = {**evidence.by_replay, **{compared.pair.key: compared.measured for compared in results}}
+    findings = tuple(_find_causes(results, {}))
+    return replace(evidence, by_tolerance=measured, value_findings=findings, tolerance_decides=True)
+
+
 def measure_tensors(
     reference: StoredTensor, candidate: StoredTensor, tolerance: Tolerance, progress: Progress
 ) -> Evidence:

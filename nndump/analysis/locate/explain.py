@@ -12,7 +12,6 @@ from nndump.analysis.locate.non_finite import with_overflow
 from nndump.analysis.locate.search import Budget, Guess, Search, Searched, worth_a_search
 from nndump.analysis.locate.trial import Trial
 from nndump.analysis.tensors.causes import explain
-from nndump.analysis.tensors.metrics import absolute_error
 from nndump.analysis.tensors.values import describe_non_finite, non_finite_fault
 from nndump.core import FloatArray, Graph, Layer, Port, Problem
 from nndump.core.wording import count
@@ -113,7 +112,8 @@ def _from_values(trials: Sequence[Trial], port: Port) -> Finding | None:
         return None
 
     def errors(expected: Sequence[FloatArray]) -> list[FloatArray]:
-        return [absolute_error(values, trial.actual[index]) for trial, values in zip(whole, expected, strict=True)]
+        pairs = zip(whole, expected, strict=True)
+        return [trial.error(port, {**trial.baseline.values, port: values}) for trial, values in pairs]
 
     def is_noise(expected: Sequence[FloatArray]) -> bool:
         return all(
@@ -138,6 +138,8 @@ def _unexplained(trials: Sequence[Trial], port: Port, searched: Searched) -> Fin
         finding = Finding(Cause.NON_FINITE, evidence, fault=non_finite_fault(first.observed[port].values))
         device_overflowed = np.isfinite(first.baseline.values[port]).all()
         return with_overflow(finding, first.layers, first.baseline.values) if device_overflowed else finding
+    if words := first.impossible.get(port):
+        return Finding(Cause.KERNEL if first.segment.sole_layer else Cause.UNKNOWN, words)
     tried = f", and none of {count(searched.tried, 'known mistake')} reproduces it" if searched.tried > 1 else ""
     if sole := first.segment.sole_layer:
         output = "its output" if port.layer == sole.id else "its output, with the layers that are fused to it,"

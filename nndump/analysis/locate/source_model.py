@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 from nndump.analysis import thresholds
-from nndump.analysis.evidence import Agreement, Cause, Finding, Measured, Role, TensorKey
+from nndump.analysis.evidence import Agreement, Cause, Finding, Hidden, Measured, Role, TensorKey
 from nndump.analysis.graphdiff.alignment import Alignment, align
 from nndump.analysis.locate.band import Band
 from nndump.analysis.locate.explain import besides
@@ -15,6 +17,7 @@ from nndump.analysis.locate.search import Budget
 from nndump.analysis.locate.segments import stored_info
 from nndump.analysis.locate.survey import Survey, against_intended
 from nndump.analysis.locate.trial import Observation
+from nndump.analysis.locate.yardsticks import Yardstick
 from nndump.analysis.pairing.delegate import lowered_as
 from nndump.analysis.pairing.models import TensorIndices
 from nndump.analysis.tensors.metrics import absolute_error, measure
@@ -113,10 +116,13 @@ def _by_runtime(seen: Observation, source: Source, alignment: Alignment) -> Iter
         floor = last_place(info, expected, tensor.digits) * (1.0 if info.step else thresholds.RUNTIME_FLOAT_PLACES)
         band = Band([floor], lambda seed: [absolute_error(expected, _shaped_as(expected, run(seed)[port].real))])
         error = absolute_error(expected, tensor.values)
-        agreement = Agreement(exceeds=band.excess([error])[0] > 1, unequal=not tensor.prints_as(expected, error))
+        exceeds, values = band.excess([error])[0] > 1, Yardstick(port)
+        large = "" if exceeds else values.large({port: expected}, {port: tensor.values}, error, floor)
+        agreement = Agreement(exceeds, unequal=not tensor.prints_as(expected, error), doubtful=bool(large))
+        hidden = Hidden(float(np.max(band.peak_edge(0))), values.signal({port: expected}), info.step)
         metrics = measure(expected, tensor.values, band.peak_edge(0), info.step)
         reference = StoredTensor(f"Output{index}", info, lambda: Tensor(expected))
-        return Measured(agreement, metrics, rule=_RULE, reference=reference)
+        return Measured(agreement, metrics, large, _RULE, reference, hidden=hidden)
 
     for index, tensor in seen.outputs.items():
         port = alignment.ports.get(seen.graph.outputs[index].inputs[0])

@@ -1,6 +1,6 @@
 """Tells whether a network carried its state from request to request, or reset it. An application may do either."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 
@@ -26,8 +26,15 @@ class _History:
     The device's state strays from replay's as its outputs do, so each sample of the band carries a state of its own.
     """
 
-    def __init__(self, graph: Graph, arithmetic: Arithmetic, requests: Sequence[Request], start: int = 0) -> None:
-        self._requests, self._start = requests, start
+    def __init__(
+        self,
+        graph: Graph,
+        arithmetic: Arithmetic,
+        requests: Sequence[Request],
+        ignored: Collection[Port],
+        start: int = 0,
+    ) -> None:
+        self._requests, self._ignored, self._start = requests, ignored, start
         self._graph, self._arithmetic, self._kept = graph, arithmetic, kept(graph)
         # Only the latest state of each sample is held, since there may be thousands of requests.
         self._latest: dict[int | None, tuple[int, Values]] = {}
@@ -54,7 +61,7 @@ class _History:
 
     def _after(self, request: Request, found: Values | None, seed: int | None) -> Values:
         """From the request's layer values where it has them, so that an error before those is not carried on."""
-        known = Observation(self._graph, request).known
+        known = Observation(self._graph, request, ignored=self._ignored).known
         given = (found or {}) | {port: tensor.values for port, tensor in known.items()}
         segments = cut(self._graph, {*known, *(() if found is None else self._kept)}, self._kept.values())
         layers = [layer for segment in segments for layer in segment.layers]
@@ -77,12 +84,14 @@ class State:
         return self.continued[request]() if request in self.continued else self.unknown.get(request, {})
 
 
-def follow_state(graph: Graph, requests: Sequence[Request], arithmetic: Arithmetic) -> State:
+def follow_state(
+    graph: Graph, requests: Sequence[Request], arithmetic: Arithmetic, ignored: Collection[Port] = ()
+) -> State:
     """Each request is taken to have the habit that all together are nearer to, unless only the other one fits it."""
     if not requests or not kept(graph):
         return State()
-    observe = partial(Observation, graph, arithmetic=arithmetic)
-    history = _History(graph, arithmetic, requests)
+    observe = partial(Observation, graph, arithmetic=arithmetic, ignored=ignored)
+    history = _History(graph, arithmetic, requests, ignored)
     afresh = [_error(observe(request)) for request in requests]
     going_on = list(afresh)
     for position, request in enumerate(requests):
@@ -108,7 +117,7 @@ def follow_state(graph: Graph, requests: Sequence[Request], arithmetic: Arithmet
         elif usual.variables:
             state.continued[request] = earlier
         else:
-            history = _History(graph, arithmetic, requests, position)
+            history = _History(graph, arithmetic, requests, ignored, position)
     state.gaps += _said(state, requests, clear=_is_nearer(*sorted([sum(afresh), sum(going_on)])))
     return state
 

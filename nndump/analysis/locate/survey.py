@@ -1,9 +1,9 @@
 """Holds every request of a network against a replay of its graph, and explains what does not follow."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from nndump.analysis.evidence import (
     Backend,
     Cause,
     Finding,
+    Hidden,
     LayerRef,
     Located,
     Measured,
@@ -30,6 +31,8 @@ from nndump.analysis.evidence import (
 from nndump.analysis.locate import non_finite
 from nndump.analysis.locate.backend import choose_backend
 from nndump.analysis.locate.explain import explain_failure, find_hidden_fault, outputs_among
+from nndump.analysis.locate.false_readings import false_readings
+from nndump.analysis.locate.float16 import Allowance, Failure, allowances, holds_half
 from nndump.analysis.locate.impact import Impact
 from nndump.analysis.locate.mixups import find_mixup, other_order
 from nndump.analysis.locate.search import Budget
@@ -37,7 +40,7 @@ from nndump.analysis.locate.segments import Segment, stored_info
 from nndump.analysis.locate.state import State, follow_state
 from nndump.analysis.locate.trial import Observation, Trial
 from nndump.analysis.tensors.metrics import absolute_error, clipped_count, measure
-from nndump.core import DataType, FloatArray, Graph, Network, Port, Problem, Request, StoredTensor, Tensor
+from nndump.core import FloatArray, Graph, Network, Port, Problem, Request, StoredTensor, Tensor
 from nndump.core.ops import scratch_outputs
 from nndump.core.wording import some
 from nndump.replay.arithmetic import AnyBackend, Arithmetic, BeforeQuantization
@@ -74,35 +77,51 @@ def survey(
 ) -> Survey:
     """In the first arithmetic that leaves least unexplained. `in_float`: the dumps are of the unquantized model."""
     assert network.graph is not None
-    best: Survey | None = None
-    backend = choose_backend(network, requests, in_float=in_float)
-    for arithmetic in map(backend.applied, _arithmetics(network, in_float)):
-        state = follow_state(network.graph, requests, arithmetic)
-        found = _Surveyor(network.graph, arithmetic, baseline, state).measure(requests, budget).explain(budget)
-        if best is None or _unexplained(found) < _unexplained(best):
-            best = found
-        if not _unexplained(best):
+    graph, backend = network.graph, choose_backend(network, requests, in_float=in_float)
+
+    def measured(band: Arithmetic) -> _Surveyor:
+        return _measured(graph, requests, backend.applied(band), baseline, budget)
+
+    strict = measured(BeforeQuantization(graph) if in_float else AnyBackend(backend=backend.sure_name))
+    failures = strict.failures
+    wider = [] if in_float else list(allowances(network, backend.sure_name, failures))
+    # No fault turns float32 values into float16's, so a search in float32 would be in vain.
+    ran_in_half = bool(wider) and wider[0].is_wide and all(failure.in_half for failure in failures)
+    best = None if ran_in_half else strict.explain(budget)
+    for allowance in wider:
+        if best and not _unexplained(best):
             break
+        again = measured(allowance.band)
+        if not best or allowance.is_wide or len(again.failures) < len(failures):
+            found = again.explain(budget)
+            if not best or _unexplained(found) < _unexplained(best):
+                best, failures = _allowing(found, allowance), again.failures
     assert best is not None
-    best = replace(best, backend=backend.stated(equal=_all_equal(best)))
-    if best.arithmetic.half:
-        note = (
-            "the float32 network errs as float16 does; no DOT shows its precision, so relaxed float16 was allowed for."
-        )
-        return replace(best, gaps=(*best.gaps, remark(note)))
-    return best
+    return replace(best, backend=backend.stated(equal=_all_equal(best)))
 
 
-def _arithmetics(network: Network, in_float: bool) -> Iterator[Arithmetic]:
-    """The ways in which the network may have been computed, the strictest first."""
-    graph = network.graph
-    assert graph is not None
-    make = partial(BeforeQuantization, graph) if in_float else AnyBackend
-    yield make(())
-    in_float32 = any(info.dtype is DataType.FLOAT32 for layer in graph if layer.weights for info in layer.outputs)
-    opaque = not network.optimized or any(layer.type == "PreCompiled" for layer in network.optimized)
-    if in_float32 and opaque:
-        yield make({layer.id for layer in graph})
+def _measured(
+    graph: Graph,
+    requests: Sequence[Request],
+    arithmetic: Arithmetic,
+    baseline: Baseline | None,
+    budget: Budget,
+    ignored: frozenset[Port] = frozenset(),
+) -> "_Surveyor":
+    state = follow_state(graph, requests, arithmetic, ignored)
+    return _Surveyor(graph, arithmetic, baseline, state, ignored).measure(requests, budget)
+
+
+def _allowing(found: Survey, allowance: Allowance) -> Survey:
+    if allowance.is_sure:
+        return replace(found, gaps=(*found.gaps, remark(f"{allowance.words}.")))
+    return replace(found, outputs={key: _in_doubt(one, allowance.words) for key, one in found.outputs.items()})
+
+
+def _in_doubt(measured: Measured, words: str) -> Measured:
+    if measured.agreement.exceeds or not measured.agreement.unequal:
+        return measured
+    return replace(measured, agreement=measured.agreement._replace(doubtful=True), note=words)
 
 
 def _all_equal(found: Survey) -> bool:
@@ -121,8 +140,7 @@ def against_intended(
     found = replace(found, nan_warning=None) if impact.explains_nan else found
     if not impact.mended:
         return found
-    state = follow_state(impact.mended, requests, AnyBackend())
-    intended = _Surveyor(impact.mended, AnyBackend(), baseline, state).measure(requests, budget)
+    intended = _measured(impact.mended, requests, AnyBackend(), baseline, budget)
     if len(intended.outputs) != len(found.outputs) or intended.problems:
         return found
     changed = {layer.id for finding in impact.findings if (layer := culprit(finding))}
@@ -151,6 +169,22 @@ class _Doubt(NamedTuple):
     request: Request
     segment: Segment
     follows_log: bool  # The outputs are what the logged layer values lead to.
+    in_half: bool
+
+
+@dataclass
+class _JudgedLog:
+    """One request's layer values."""
+
+    rows: dict[Port, MeasuredLayer] = field(default_factory=dict)
+    doubts: list[tuple[_Place, _Doubt]] = field(default_factory=list)
+    unchecked: set[int] = field(default_factory=set)  # The layers at or after one whose value could not be judged.
+    large: dict[int, str] = field(default_factory=dict)  # Those at or after one whose error is too large to pass.
+    hidden: dict[Port, Hidden] = field(default_factory=dict)
+
+    @property
+    def wrong(self) -> list[Port]:
+        return [port for port, row in self.rows.items() if row.agreement.exceeds]
 
 
 @dataclass
@@ -161,6 +195,7 @@ class _Surveyor:
     arithmetic: Arithmetic
     baseline: Baseline | None
     state: State
+    ignored: frozenset[Port] = frozenset()  # Layer values that are known to be false.
     outputs: dict[TensorKey, Measured] = field(default_factory=dict)
     layers: dict[Port, MeasuredLayer] = field(default_factory=dict)
     by_request: list[dict[Port, MeasuredLayer]] = field(default_factory=list)  # The worst few requests.
@@ -177,14 +212,27 @@ class _Surveyor:
         self.observe = lru_cache(maxsize=_STUDIED)(self._observe)
 
     def _observe(self, request: Request) -> Observation:
-        return Observation(self.graph, request, self.arithmetic, variables=self.state.found_by(request))
+        variables = self.state.found_by(request)
+        return Observation(self.graph, request, self.arithmetic, variables=variables, ignored=self.ignored)
+
+    @property
+    def failures(self) -> list[Failure]:
+        failed = ((place, [one for one in doubts if one.failed]) for place, doubts in self.doubts.items())
+        return [
+            Failure(doubts[0].segment, place.logged, all(doubt.in_half for doubt in doubts))
+            for place, doubts in failed
+            if doubts
+        ]
 
     def measure(self, requests: Sequence[Request], budget: Budget) -> "_Surveyor":
         for done, request in enumerate(requests):
             budget.progress("Replaying requests", done, len(requests))
             seen = self.observe(request)
-            unchecked = self._measure_layers(seen)
-            self._measure_outputs(seen, unchecked)
+            log = self._judge_log(seen)
+            if log.wrong and (false := false_readings(seen, log.wrong)):
+                return _measured(self.graph, requests, self.arithmetic, self.baseline, budget, self.ignored | false)
+            self._keep(log)
+            self._measure_outputs(seen, log)
             self.problems += seen.problems
             self.unsupported |= seen.bypassed
             if seen.has_lost_inputs:
@@ -196,27 +244,38 @@ class _Surveyor:
                 self.nan_trace = origin.evidence
         return self
 
-    def _measure_layers(self, seen: Observation) -> set[int]:
-        """Returns the layers at or after one whose logged value could not be judged."""
-        unchecked: set[int] = set()
-        rows: dict[Port, MeasuredLayer] = {}
+    def _judge_log(self, seen: Observation) -> _JudgedLog:
+        log = _JudgedLog()
         for segment in seen.layer_segments():
             trial = seen.layer_trial(segment)
-            self._note(trial, seen.request, logged=True)
+            log.doubts += self._doubts(trial, seen.request, logged=True)
             # An overflow inside the network is a finding of its own; one in the inputs leaves nothing to blame.
             unjudged = seen.has_lost_inputs and any(
                 one.partial and not one.exceeds for one in trial.agreements.values()
             )
             if len(trial.targets) < len(segment.targets) or unjudged:
-                unchecked |= self.graph.downstream(*(port.layer for port in segment.targets))
-            for port in segment.targets:
-                row = rows[port] = self._layer(trial, port, seen.request)
-                self.layers[port] = max(self.layers.get(port, row), row, key=_badness)
-        if rows:
-            self.by_request.append(rows)
+                log.unchecked |= self.graph.downstream(*(port.layer for port in segment.targets))
+            for port, words in {} if segment.sole_layer else trial.large.items():
+                log.large |= dict.fromkeys(
+                    self.graph.downstream(port.layer), f"in {self.graph[port.layer].label}, {words}"
+                )
+            log.rows |= {port: self._layer(trial, port, seen.request) for port in segment.targets}
+            log.hidden |= {port: trial.hidden(port) for port in trial.targets if port in self._ends}
+        return log
+
+    @cached_property
+    def _ends(self) -> list[Port]:
+        return [layer.inputs[0] for layer in self.graph.outputs]
+
+    def _keep(self, log: _JudgedLog) -> None:
+        for place, doubt in log.doubts:
+            self.doubts[place].append(doubt)
+        for port, row in log.rows.items():
+            self.layers[port] = max(self.layers.get(port, row), row, key=_badness)
+        if log.rows:
+            self.by_request.append(log.rows)
             self.by_request.sort(key=lambda kept: max(map(_badness, kept.values())), reverse=True)
             del self.by_request[_SHOWN:]
-        return unchecked
 
     def row(self, port: Port) -> MeasuredLayer:
         return replace(self.layers[port], by_request=tuple(rows[port] for rows in self.by_request if port in rows))
@@ -246,12 +305,13 @@ class _Surveyor:
             row, accumulated_error=_size(absolute_error(expected, actual)), signal=rms(expected), values=values
         )
 
-    def _measure_outputs(self, seen: Observation, unchecked: Container[int]) -> None:
+    def _measure_outputs(self, seen: Observation, log: _JudgedLog) -> None:
         request = seen.request
         mixup = None
         if whole := seen.output_trial:
             if not (whole.wrong and (mixup := find_mixup(seen, whole, self.earlier))):
-                self._note(whole, request, logged=False, follows_log=seen.follows_log(whole))
+                for place, doubt in self._doubts(whole, request, logged=False, follows_log=seen.follows_log(whole)):
+                    self.doubts[place].append(doubt)
             self.earlier = [whole, *self.earlier[-1:]] if whole.wrong else [whole]
         if mixup := mixup or other_order(seen, {}):
             first = self.mixups.get(mixup.cause, mixup)
@@ -260,10 +320,10 @@ class _Surveyor:
             if index in scratch_outputs(self.graph):
                 self.remarks.append(scratch_remark(index))
                 continue
-            measured = replace(self._output(seen, index, unchecked), rule=REPLAY, candidate=seen.stored(index))
+            measured = replace(self._output(seen, index, log), rule=REPLAY, candidate=seen.stored(index))
             self.outputs[TensorKey(request.number, Role.OUTPUT, index)] = measured
 
-    def _output(self, seen: Observation, index: int, unchecked: Container[int]) -> Measured:
+    def _output(self, seen: Observation, index: int, log: _JudgedLog) -> Measured:
         request, port = seen.request, self.graph.outputs[index].inputs[0]
         if index not in seen.outputs:
             return Measured(NOT_COMPARED, note="unreadable" if index in request.outputs else "no dump")
@@ -271,17 +331,20 @@ class _Surveyor:
         if (
             expected is None
             or expected.shape != tensor.values.shape
-            or (port.layer in unchecked and seen.is_logged(index))
+            or (port.layer in log.unchecked and seen.is_logged(index))
         ):
             lacking = len(seen.inputs) < len(self.graph.inputs)
             cause = "the state is not known" if request in self.state.unknown else "a layer cannot be replayed"
             return Measured(NOT_COMPARED, note="an input is missing" if lacking else cause)
+        hidden: Hidden | None
         if (trial := seen.output_trial) and port in trial.observed:
             # Two outputs of one tensor have one trial, which saw only the first.
             own = trial if trial.observed[port] is tensor else trial.observing({port: tensor})
-            agreement = own.agreements[port]
+            agreement, hidden = own.agreements[port], own.hidden(port)
+            doubt = self._left_the_log(seen, index) or _large(own, seen, log, port)
         else:
             agreement = Agreement(unequal=not tensor.prints_as(expected, absolute_error(expected, tensor.values)))
+            hidden, doubt = log.hidden.get(port), log.large.get(port.layer, "")
         info = self.graph.info(port)
         allowed = last_place(stored_info(self.graph, port), expected, tensor.digits)
         metrics = measure(expected, tensor.values, allowed, info.step, missing=tensor.missing)
@@ -289,15 +352,35 @@ class _Surveyor:
         def replayed() -> Tensor:
             return Tensor.from_real(self.observe(request).replay_of(port).values[port], info)
 
-        return Measured(agreement, metrics, reference=StoredTensor(f"Output{index}", info, replayed))
+        reference = StoredTensor(f"Output{index}", info, replayed)
+        measured = Measured(agreement._replace(doubtful=False), metrics, reference=reference, hidden=hidden)
+        # Nobody reads a warm-up's result, and its zeros leave little signal.
+        return _in_doubt(measured, doubt) if doubt and not request.warmup else measured
 
-    def _note(self, trial: Trial, request: Request, *, logged: bool, follows_log: bool = False) -> None:
+    def _left_the_log(self, seen: Observation, index: int) -> str:
+        """Words for an output that is not its last layer's logged value, in a log of the same run."""
+        port = self._ends[index]
+        if port not in seen.logged or seen.outputs[index].missing is not None:
+            return ""
+        logged, dumped = seen.logged[port].values, seen.outputs[index].values
+        if (absolute_error(logged, dumped) <= last_place(stored_info(self.graph, port), logged, 6)).all():
+            return ""
+        log, dump = seen.request.layers[port].path, (stored := seen.stored(index)) and stored.path
+        if log and dump and log.is_relative_to(dump.parent):
+            return "it is not what its last layer logged, so it changed on the way out or the log is of another run"
+        self.remarks.append(remark(f"the layer values end in another Output{index}, so they are of another run."))
+        return ""
+
+    def _doubts(
+        self, trial: Trial, request: Request, *, logged: bool, follows_log: bool = False
+    ) -> Iterator[tuple[_Place, _Doubt]]:
         self.unsupported |= trial.baseline.unsupported
-        if trial.wrong or Agreement(unequal=True) in trial.agreements.values():
+        if trial.wrong or any(one.unequal and not one.partial for one in trial.agreements.values()):
             place = _Place(logged, tuple(layer.id for layer in trial.segment.layers), trial.targets)
             pairs = zip(trial.own_errors, trial.expected, strict=True)
             error = max(rms(error) / (rms(values) or 1.0) for error, values in pairs)
-            self.doubts[place].append(_Doubt(bool(trial.wrong), error, request, trial.segment, follows_log))
+            in_half = all(holds_half(trial.observed[port]) for port in trial.wrong)
+            yield place, _Doubt(bool(trial.wrong), error, request, trial.segment, follows_log, in_half)
 
     def explain(self, budget: Budget) -> Survey:
         findings = list(self.mixups.values())
@@ -311,11 +394,19 @@ class _Surveyor:
             self.outputs,
             tuple(self.row(port) for port in sorted(self.layers, key=lambda port: (order[port.layer], port.slot))),
             _merged(findings),
-            tuple(dict.fromkeys(self.problems + self.state.gaps + self.remarks + self._borrowed())),
+            tuple(dict.fromkeys(self.problems + self.state.gaps + self.remarks + self._borrowed() + self._false())),
             tuple(Problem(f"{self.graph[i].label} cannot be replayed: {why}.") for i, why in self.unsupported.items()),
             remark(f"the output is not finite: {self.nan_trace}.") if unexplained_nan else None,
             self.state,
         )
+
+    def _false(self) -> list[Problem]:
+        labels = some(layer.label for layer in self.graph if any(port.layer == layer.id for port in self.ignored))
+        words = (
+            f"the values of {labels} were left out: the layers after them did not compute from these. "
+            "They were probably read after their memory was reused, or never written out."
+        )
+        return [remark(words)] if labels else []
 
     def _borrowed(self) -> list[Problem]:
         ran = (layer for layer in self.graph if isinstance(layer, Borrowed) and layer.id not in self.unsupported)
@@ -367,6 +458,16 @@ class _Surveyor:
         if not finding.layer:
             return finding
         return replace(finding, located_by=Located.LAYER_VALUES if trial.segment.sole_layer else Located.REPLAY)
+
+
+def _large(trial: Trial, seen: Observation, log: _JudgedLog, port: Port) -> str:
+    """Words for an output's error that is too large to pass. Layer values shorten the way over which it may grow."""
+    if port not in trial.large:
+        return ""
+    last = seen.trial_from_log
+    if last and port in last.targets and port not in last.wrong and port not in last.large:
+        return log.large.get(port.layer, "")
+    return trial.large[port]
 
 
 def _merged(findings: Sequence[Finding]) -> tuple[Finding, ...]:

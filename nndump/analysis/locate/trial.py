@@ -7,11 +7,12 @@ from functools import cached_property
 import numpy as np
 
 from nndump.analysis import thresholds
-from nndump.analysis.evidence import Agreement
+from nndump.analysis.evidence import Agreement, Hidden
 from nndump.analysis.faults.fault import Fault, kernel_with
 from nndump.analysis.locate.band import Band
 from nndump.analysis.locate.non_finite import lost
 from nndump.analysis.locate.segments import ObservedTensor, Segment, cut, read_observed, stored_info
+from nndump.analysis.locate.yardsticks import Yardstick, yardstick
 from nndump.analysis.tensors.metrics import Mask, absolute_error
 from nndump.core import (
     DataType,
@@ -99,22 +100,23 @@ class Trial:
             return False
         return bool(absolute_error(self.baseline.values[port], self.observed[port].values)[self._undefined[port]].any())
 
+    @cached_property
+    def yardsticks(self) -> dict[Port, Yardstick]:
+        whole = [] if self._poisoned else [port for port in self.targets if self.observed[port].missing is None]
+        return {port: yardstick(self.segment.graph, port, self.baseline.values, whole) for port in self.targets}
+
+    def _by_port(self, values: Sequence[FloatArray]) -> dict[Port, FloatArray]:
+        return dict(zip(self.targets, values, strict=True))
+
     def errors(self, expected: Sequence[FloatArray]) -> list[FloatArray]:
         """How far the device is from these values of the targets."""
-        errors = []
-        for port, values, actual in zip(self.targets, expected, self.actual, strict=True):
-            error = self._distance(port, values, actual)
-            if (missing := self.observed[port].missing) is not None:
-                error = np.where(missing, 0.0, error)
-            if self._poisoned:
-                error = np.where(self._undefined[port], 0.0, error)
-            errors.append(error)
-        return errors
+        return [self.error(port, self._by_port(expected)) for port in self.targets]
 
-    def _distance(self, port: Port, expected: FloatArray, actual: FloatArray) -> FloatArray:
-        error = absolute_error(expected, actual)
-        # One wrong index is as wrong as another.
-        return np.sign(error) if self.segment.graph[port.layer].type == "ArgMinMax" else error
+    def error(self, port: Port, expected: Mapping[Port, FloatArray]) -> FloatArray:
+        error = self.yardsticks[port].error(expected, self._by_port(self.actual))
+        if (missing := self.observed[port].missing) is not None:
+            error = np.where(missing, 0.0, error)
+        return np.where(self._undefined[port], 0.0, error) if self._poisoned else error
 
     @cached_property
     def own_errors(self) -> list[FloatArray]:
@@ -129,19 +131,21 @@ class Trial:
         half = self._half | {fault.layer.id for fault in faults if fault.half}
         wrong = {fault.layer.id: fault.layer for fault in faults}
         layers = [wrong.get(layer.id, layer) for layer in self.layers]
+        centres, yardsticks = self._by_port(expected), list(self.yardsticks.values())
 
         def sample(seed: int) -> list[FloatArray]:
             jitter = self.arithmetic.sample(seed, thresholds.TIE_STRENGTH if self.segment.discontinuous else 1.0, half)
             if jitter is None:
-                return [np.zeros(1)] * len(expected)
+                return [np.zeros_like(values) for values in expected]
             given = {port: jitter.as_printed(source.values, source.digits) for port, source in self.given.items()}
             given |= {port: source.sample(seed) for port, source in self.given.items() if source.sample}
             values = jitter.replay(layers, given, kernel_with(faults)).values
-            pairs = zip(self.targets, expected, strict=True)
-            return [self._distance(port, centre, values[port]) for port, centre in pairs]
+            return [one.error(centres, values) for one in yardsticks]
 
-        pairs = zip(self.targets, expected, strict=True)
-        return Band([last_place(self.info(port), centre, self.observed[port].digits) for port, centre in pairs], sample)
+        floors = [
+            one.floor(self.info(one.port), centres[one.port], self.observed[one.port].digits) for one in yardsticks
+        ]
+        return Band(floors, sample, lambda index: yardsticks[index].views(expected[index], floors[index]))
 
     @cached_property
     def _half(self) -> set[int]:
@@ -161,14 +165,46 @@ class Trial:
         )
 
     @cached_property
+    def impossible(self) -> dict[Port, str]:
+        """Words for each target that holds what no rounding gives."""
+        actual = self._by_port(self.actual)
+        found = {port: words for port, one in self.yardsticks.items() if (words := one.impossible(actual))}
+        return {port: found[port] for port in found if not self.yardsticks[port].impossible(self.baseline.values)}
+
+    @cached_property
+    def large(self) -> dict[Port, str]:
+        """Words for each target whose error is too large to pass, although the band allows it."""
+        found, actual = {}, self._by_port(self.actual)
+        for port, ratio, error, floor in zip(
+            self.targets, self._excess, self.own_errors, self.band.floors, strict=True
+        ):
+            if ratio <= 1 and port not in self.impossible and error.any():
+                found[port] = self.yardsticks[port].large(self.baseline.values, actual, error, floor)
+        return {port: words for port, words in found.items() if words}
+
+    @cached_property
+    def _excess(self) -> list[float]:
+        return self.band.excess(self.own_errors)
+
+    @cached_property
     def agreements(self) -> dict[Port, Agreement]:
         agreements = {}
-        excess = self.band.excess(self.own_errors)
-        for port, ratio, expected, error in zip(self.targets, excess, self.expected, self.own_errors, strict=True):
+        for port, ratio, expected, error in zip(
+            self.targets, self._excess, self.expected, self.own_errors, strict=True
+        ):
             tensor = self.observed[port]
-            partial = tensor.missing is not None or self._differs_unjudged(port)
-            agreements[port] = Agreement(ratio > 1, partial, not tensor.prints_as(expected, error))
+            agreements[port] = Agreement(
+                exceeds=ratio > 1 or port in self.impossible,
+                partial=tensor.missing is not None or self._differs_unjudged(port),
+                unequal=not tensor.prints_as(expected, error),
+                doubtful=port in self.large,
+            )
         return agreements
+
+    def hidden(self, port: Port) -> Hidden:
+        """For a target that is inside the band."""
+        edge = float(np.max(self.band.peak_edge(self.targets.index(port)), initial=0.0))
+        return Hidden(edge, self.yardsticks[port].signal(self.baseline.values), self.info(port).step)
 
     @property
     def wrong(self) -> list[Port]:
@@ -209,6 +245,7 @@ class Observation:
     arithmetic: Arithmetic = field(default_factory=AnyBackend)
     problems: list[Problem] = field(default_factory=list)
     variables: Variables = field(default_factory=dict)
+    ignored: Collection[Port] = ()  # Layer values that are known to be false.
     bypassed: dict[int, str] = field(default_factory=dict)  # Layers that replay lacks, and `output_trial` goes round.
 
     def _read(self, stored: StoredTensor | None, port: Port, *, whole: bool = False) -> ObservedTensor | None:
@@ -256,6 +293,7 @@ class Observation:
     def logged(self) -> dict[Port, ObservedTensor]:
         computed = {layer.id for layer in self.graph if layer.type != "Input"}
         stored = {port: one for port, one in self.request.layers.items() if port.layer in computed}
+        stored = {port: one for port, one in stored.items() if port not in self.ignored}
         return {port: tensor for port, one in stored.items() if (tensor := self._read(one, port, whole=True))}
 
     @cached_property
@@ -329,6 +367,13 @@ class Observation:
             return trial
         self.bypassed |= trial.baseline.unsupported
         return self._trial(self.given | resumed, {port: observed[port] for port in observed if port not in resumed})
+
+    @cached_property
+    def trial_from_log(self) -> Trial | None:
+        """From the last logged tensors to the outputs that the log lacks."""
+        whole = self.output_trial
+        observed = {port: whole.observed[port] for port in whole.targets if port not in self.logged} if whole else {}
+        return self._trial(self.known, observed) if observed and self.logged else None
 
     def _trial(self, given: Mapping[Port, ObservedTensor], observed: Mapping[Port, ObservedTensor]) -> Trial:
         segments = cut(self.graph, {*given, *self.variables}, observed)

@@ -9,7 +9,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from nndump.analysis.evidence import NOT_COMPARED, Agreement, Measured, Metrics, Role, TensorKey
+from nndump.analysis import thresholds
+from nndump.analysis.evidence import NOT_COMPARED, Agreement, Hidden, Measured, Metrics, Role, TensorKey
 from nndump.analysis.tensors.metrics import (
     Tally,
     absolute_error,
@@ -100,6 +101,8 @@ def compare(pair: TensorPair) -> Compared:
         measured = _measure_copy(reference, bound)
     else:
         measured = within_tolerance(reference, candidate, bound, saturate=pair.key.role is Role.INPUT)
+        if measured.agreement == Agreement(unequal=True):
+            measured = _with_doubt(measured, reference, bound, trusted=pair.tolerance.given or pair.key.request == 0)
     reference_print = fingerprint(reference)
     candidate_print = reference_print if copy else fingerprint(candidate)
     sides = ((pair.reference, reference), (pair.candidate, candidate))
@@ -161,6 +164,23 @@ def within_tolerance(reference: Tensor, candidate: Tensor, bound: Bound, *, satu
         return Measured(beyond, metrics, "" if metrics.mismatches else excess, atol_suffices=atol_suffices)
     clipped = sum(clipped_count(side.real, limits, bound.step) for side in (reference, candidate)) if limits else 0
     return replace(_passed(metrics, unequal=not same), clipped=clipped)
+
+
+def _with_doubt(measured: Measured, reference: Tensor, bound: Bound, *, trusted: bool) -> Measured:
+    """For an unequal tensor within the tolerance. A default one knows nothing of how small the values are."""
+    metrics, signal = measured.metrics, _largest(reference)
+    hidden = Hidden(bound.limits.atol + bound.limits.rtol * signal, signal, bound.step)
+    share = 10 ** (-metrics.sqnr_db / 20) if metrics and signal and metrics.sqnr_db is not None else 0.0
+    # Faint quantized values are a step or two high, so there one step is always a large share.
+    if trusted or share < (thresholds.LOST_SHARE if bound.step else thresholds.LARGE_SHARE):
+        return replace(measured, hidden=hidden)
+    note = f"the error is {share:.0%} of the signal, which is smaller than the default tolerance; give --atol"
+    return replace(measured, agreement=Agreement(unequal=True, doubtful=True), note=note)
+
+
+def _largest(tensor: Tensor) -> float:
+    """In real units, of the finite values."""
+    return max((float(np.max(np.abs(part), initial=0.0, where=np.isfinite(part))) for part in _real(tensor)), default=0)
 
 
 def _measure_copy(tensor: Tensor, bound: Bound) -> Measured:

@@ -54,6 +54,11 @@ class Tolerance:
     relaxed: bool = False  # One of the networks computes in float16.
     given: bool = False  # By the user, so that it decides, and replay only explains.
 
+    @classmethod
+    def of(cls, preset: str | None, atol: float | None, rtol: float | None) -> "Tolerance":
+        """From the user's arguments."""
+        return cls(preset or "cts", atol, rtol, given=(preset, atol, rtol) != (None, None, None))
+
     def __post_init__(self) -> None:
         criterion(self.preset, DataType.FLOAT32)
         for name, value in (("atol", self.atol), ("rtol", self.rtol)):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -257,12 +258,23 @@ def fit_unwritten(seen: Observed) -> Iterator[Hypothesis]:
     error = absolute_error(seen.reference, seen.candidate)
     fill = float(seen.candidate.flat[error.argmax()])
     filled = seen.candidate == fill
-    wrong = filled & (error > 1.5 * np.max(error, where=~filled, initial=0.0))
+    yield from _filled_with(seen, fill, filled & (error > 1.5 * np.max(error, where=~filled, initial=0.0)))
+    # Small scores beside large boxes, or indices, are wrong by less than the noise of the rest. Their number tells.
+    zeros = seen.candidate == 0
+    beside = np.roll(zeros, 1, -1) & np.roll(zeros, -1, -1) | zeros.all(tuple(range(zeros.ndim - 1)))
+    wrong = np.asarray(zeros & beside & (error > 0))
+    for hypothesis in _filled_with(seen, 0.0, wrong):
+        if np.count_nonzero(wrong) >= thresholds.LARGE_FEWEST * (hypothesis.parameters or 1):
+            yield replace(hypothesis, parameters=None)
+
+
+def _filled_with(seen: Observed, fill: float, wrong: Mask) -> Iterator[Hypothesis]:
     if np.count_nonzero(wrong) < 2:
         return
-    everywhere, wrong = filled.all(0), wrong.any(0)
+    filled = seen.candidate == fill
+    everywhere, somewhere = filled.all(0), np.asarray(wrong.any(0))
     held = f"{fill:.6g}" + (" (stored as 0)" if fill and _stored(seen, fill) == 0 else "")
-    for region, where, parameters in _regions(everywhere, wrong):
+    for region, where, parameters in _regions(everywhere, somewhere):
         yield Hypothesis(
             Cause.UNWRITTEN,
             f"{where} only {held}, as if never written",
