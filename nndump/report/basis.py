@@ -67,7 +67,7 @@ def _backend(backend: Backend) -> str:
     if backend.bit_exact:
         return f"{named} Its values follow from its model bit for bit, as {backend.arithmetic} computes."
     if backend.arithmetic:
-        return f"{named} Replay computed as {backend.arithmetic} does; a mismatch alone is no fault."
+        return f"{named} Replay rounds as {backend.arithmetic} does, with room for other releases."
     return named
 
 

@@ -9,6 +9,7 @@ from nndump.analysis.results import Finding, Verdict
 from nndump.core.display import Displayable
 from nndump.core.wording import count
 from nndump.report.comparison_json import finding_json
+from nndump.report.comparison_words import layer_name
 from nndump.report.terminal import text
 
 
@@ -27,8 +28,7 @@ def picture_text(picture: Picture) -> RenderableType:
     verdict = f" The verdict is {picture.verdict}." if picture.verdict else ""
     lines = [f"Drew {count(picture.layer_count, 'layer')}{network} in {picture.output}.{verdict}"]
     for finding in picture.findings:
-        layer = finding.layer and (finding.layer.candidate or finding.layer.reference)
-        lines.append(f"  {layer.label if layer else finding.cause}: {finding.evidence}.")
+        lines.append(f"  {layer_name(finding.layer) if finding.layer else finding.cause}: {finding.evidence}.")
     return Group(*map(text, lines))
 
 

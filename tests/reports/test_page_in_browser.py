@@ -75,7 +75,7 @@ def test_a_fault_by_mouse(show, fault):
     assert (selected(page), status(page)) == ("Addition #30", ["inherits from #29"])
     assert page.texts("#panel h4") == [
         *("Reference", "Candidate", "Error", "Error per channel", "Histogram of errors", "Worst elements"),
-        *("Parameters", "Tensors", "Quantization"),
+        *("Parameters", "Tensors", "Quantization", "Quantization loss, by replay"),
     ]
     assert "The reference is clipped" in page.text("#panel")
 
@@ -152,6 +152,7 @@ def test_search(show, fault, query, first, found):
 
 def test_the_wheel_scrolls_the_page_and_the_graph_stays_in_sight(show, fault):
     page = show(fault, size=(1360, 700))
+    assert page.box(".node.selected")["bottom"] < 700
     page.click(".node.selected")
     x, y = page.middle("#zoom")
     at, matrix = (x - 100, y + 100), "document.querySelector('#graph svg > g').transform.baseVal[0].matrix"

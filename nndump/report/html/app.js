@@ -34,7 +34,7 @@ function openNetwork(index) {
 /** With no drawing, a list. */
 function showGraph(drawing) {
   state.graph = drawing ?? new LayerList($("#graph"), state.network.items, select);
-  $("#graph").replaceChildren(state.graph.element);
+  if (!state.graph.element.isConnected) $("#graph").replaceChildren(state.graph.element);
   $("#graph-card").classList.toggle("listed", !drawing);
   paint();
   dim();
@@ -74,7 +74,7 @@ function select(key, { reveal = true } = {}) {
   Object.assign(state, { key, slot: 0 });
   $("#announcer").textContent = item.title;
   drawPanel();
-  state.mark?.(key);
+  state.mark?.(item.fused_to ?? key);
   // Last, because the graph's frame is as tall as the panel.
   state.graph.pin(place, state.network.items.filter((each) => each.state === "origin").map((each) => each.key));
   if (reveal) state.graph.reveal(place);
@@ -117,7 +117,7 @@ function drawChart() {
   const points = ofErrors ? state.network.points.map(measured) : state.network.points;
   const titleOf = (point) => state.items.get(point.key).title;
   state.mark = points.length ? (ofErrors ? errorChart : timeChart)($("#chart"), points, select, titleOf) : null;
-  state.mark?.(state.key);
+  state.mark?.(state.items.get(state.key)?.fused_to ?? state.key);
   for (const key of $$("[data-series]")) key.hidden = points.every((point) => point[key.dataset.series] == null);
   const label = new Map(state.network.requests).get(state.request);
   if (ofErrors) $("#chart-request").textContent = label ? `, in ${label.toLowerCase()}` : "";

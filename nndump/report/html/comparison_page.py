@@ -72,12 +72,13 @@ def comparison_page(
 
 def _basis(comparison: Comparison, networks: Sequence[NetworkBench]) -> Facts:
     """Of the networks that decided the verdict."""
-    deciding = [each for each in networks if each.network.verdict is comparison.verdict][:_MOST_EXPLAINED]
-    return [
-        (label, f"{each.name}: {words}" if len(networks) > 1 else words)
-        for each in deciding
-        for label, words in basis(each.network, comparison)
-    ]
+    rows: Facts = []
+    for each in [each for each in networks if each.network.verdict is comparison.verdict][:_MOST_EXPLAINED]:
+        own, loss = basis(each.network, comparison), each.network.quantization_loss
+        if loss and not each.network.findings:
+            own.append(("Quantization", loss_summary(loss)))
+        rows += [(label, f"{each.name}: {words}" if len(networks) > 1 else words) for label, words in own]
+    return rows
 
 
 def _unsettled(networks: Sequence[NetworkBench]) -> Iterator[Claim]:
@@ -111,6 +112,12 @@ def _quantization_loss(bench: NetworkBench) -> Section | None:
     rows: list[list[str | Cell]] = [
         [Cell(cell_name(row.layer, row.slot, 80), bench.target(row.layer)), *loss_cells(row)] for row in loss.layers
     ]
+    for row in loss.layers:
+        item, facts = (
+            bench.item(row.layer),
+            filled(*zip((name.lstrip(">") for name in COLUMNS[1:]), loss_cells(row), strict=True)),
+        )
+        item["groups"] = [*item.get("groups", ()), ("Quantization loss, by replay", facts)]
     listing = Listing.of(loss_summary(loss), COLUMNS, rows)
     listing = replace(listing, note=f"{LEGEND} {listing.note}".strip())
     return Section(f"quantization-{bench.index}", "Quantization loss", loss_scope(loss), [listing])

@@ -5,7 +5,15 @@ const DRAG_PIXELS = 4;
 const MARGIN = 4;
 const MANY_NODES = 100;
 const TALLEST_NODE = 400;
+const LEAST_VISIBLE = 160;
 const PINNED_BELOW = 0.3; // The zoom under which an outline is too thin to find.
+
+/** The part of the graph's frame that is in the window. On a laptop the verdict pushes much of it below the edge. */
+function visiblePart(host) {
+  const frame = host.getBoundingClientRect();
+  const height = Math.min(frame.bottom, innerHeight) - frame.top;
+  return height < LEAST_VISIBLE ? frame : new DOMRect(frame.x, frame.y, frame.width, height);
+}
 
 class LayerList {
   constructor(host, items, select) {
@@ -17,7 +25,7 @@ class LayerList {
 
   reveal(key) {
     const node = this.nodes.get(key);
-    if (node) this.element.scrollTop = node.offsetTop - this.element.clientHeight / 2;
+    if (node) this.element.scrollTop = node.offsetTop - visiblePart(this.element).height / 2;
   }
 
   press() {
@@ -54,6 +62,7 @@ class Drawing {
     const drawn = new Map($$(".node", this.element).map((node) => [node.id, node]));
     this.nodes = new Map(items.filter((item) => drawn.has(item.key)).map((item) => [item.key, drawn.get(item.key)]));
     this.heights = drawn.size > MANY_NODES ? withHeights([...drawn.values()], this.element) : [];
+    for (const [node] of this.heights) node.classList.add("far"); // Before anything is laid out.
     this.view = { x: 0, y: 0, zoom: READABLE_ZOOM };
     this.listen(select);
     this.move();
@@ -92,8 +101,9 @@ class Drawing {
 
   move(dx = 0, dy = 0) {
     const { view } = this;
-    view.x = this.inSight(view.x + dx, this.size.width, this.host.clientWidth);
-    view.y = this.inSight(view.y + dy, this.size.height, this.host.clientHeight);
+    const frame = visiblePart(this.host);
+    view.x = this.inSight(view.x + dx, this.size.width, frame.width);
+    view.y = this.inSight(view.y + dy, this.size.height, frame.height);
     this.layer.setAttribute("transform", `translate(${view.x} ${view.y}) scale(${view.zoom})`);
     // Laying out the text of hundreds of nodes is most of a large page's time, so nodes out of sight lose theirs.
     const [top, bottom] = [-view.y / view.zoom - TALLEST_NODE, (innerHeight - view.y) / view.zoom + TALLEST_NODE];
@@ -148,12 +158,12 @@ class Drawing {
   }
 
   centre(element) {
-    const [box, frame] = [element, this.host].map((each) => each.getBoundingClientRect());
+    const [box, frame] = [element.getBoundingClientRect(), visiblePart(this.host)];
     this.move(frame.x - box.x + (frame.width - box.width) / 2, frame.y - box.y + (frame.height - box.height) / 2);
   }
 
   fit() {
-    const [box, frame] = [this.layer, this.host].map((each) => each.getBoundingClientRect());
+    const [box, frame] = [this.layer.getBoundingClientRect(), visiblePart(this.host)];
     this.zoom(Math.min(1 / this.view.zoom, (0.94 * frame.width) / box.width, (0.94 * frame.height) / box.height));
     this.centre(this.layer);
   }
@@ -163,7 +173,7 @@ class Drawing {
     if (this.view.zoom < READABLE_ZOOM / 2) this.zoom(READABLE_ZOOM / this.view.zoom);
     this.centre(this.nodes.get(key));
     // Centring alone would leave part of the frame empty, while the network runs off its other side.
-    const [box, frame] = [this.layer, this.host].map((each) => each.getBoundingClientRect());
+    const [box, frame] = [this.layer.getBoundingClientRect(), visiblePart(this.host)];
     const even = (start, end) => (start + end > 0 ? (end - start) / 2 : Math.max(end, 0) - Math.max(start, 0));
     const gap = (outer, inner) => inner - outer - MARGIN;
     this.move(
