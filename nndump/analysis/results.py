@@ -26,6 +26,8 @@ from nndump.analysis.evidence import (
 from nndump.analysis.inheritance import heirs_of, inherited_by, origins_by_row, with_heirs
 from nndump.analysis.verdict import Decision, Ruling, Verdict, layer_verdict, overall
 from nndump.core import FloatArray, Graph, Network, Problem, Request, StoredTensor
+from nndump.core.display import Displayable
+from nndump.core.wording import count
 
 __all__ = [
     "Backend",
@@ -89,7 +91,7 @@ class LayerResult:
 
 
 @dataclass(frozen=True)
-class NetworkResult:
+class NetworkResult(Displayable):
     """A pair of networks, or for `check` one network with no `reference`. Bare tensors have neither."""
 
     reference: Network | None = field(repr=False)
@@ -122,7 +124,7 @@ class NetworkResult:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(Displayable):
     """The result of `diff` or `check`."""
 
     command: str
@@ -132,6 +134,10 @@ class Comparison:
     notes: tuple[str, ...] = ()  # Warnings of no one network.
     lacks_data: bool = False
     blocking: tuple[str, ...] = ()  # The notes that stand in the way of a pass.
+
+    def __repr__(self) -> str:
+        sizes = f"{count(len(self.findings), 'finding')}, {count(len(self.tensors), 'tensor')}"
+        return f"<{self.command}: {self.verdict}; {sizes}>"
 
     @property
     def verdict(self) -> Verdict:

@@ -62,9 +62,11 @@ def _network_result(result: NetworkResult) -> Iterator[str]:
 
 
 def _where(result: NetworkResult) -> Iterator[str]:
-    """The layers around the first finding. Bare tensors have none, so they show their difference."""
+    """The layers around the first finding, or the costliest to quantize. Bare tensors show their difference."""
     if graph := result.graph:
         suspects = [each.layer for finding in result.findings for each in (finding, *finding.candidates)]
+        if result.quantization_loss and (costliest := result.quantization_loss.costliest):
+            suspects.append(costliest.layer)
         layers = [layer for suspect in suspects if (layer := drawn_layer(result, suspect))] or graph.outputs
         yield _drawing(graph, with_findings(result, error_marks(graph, result)), layers[0].id if layers else None)
     elif differing := [row for row in result.tensors if row.metrics and row.metrics.max_abs_error]:
@@ -121,7 +123,7 @@ def _picture(picture: Picture) -> Iterator[str]:
 
 def _text(renderable: RenderableType) -> str:
     console = Console(file=io.StringIO(), width=_COLUMNS, record=True, force_jupyter=False)
-    console.print(renderable)
+    console.print(renderable, crop=False)  # A command is one line, however long.
     return console.export_html(inline_styles=True, code_format=f'<pre style="{_TEXT}">{{code}}</pre>')
 
 

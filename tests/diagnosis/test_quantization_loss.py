@@ -9,6 +9,7 @@ import pytest
 import nndump
 from tests.capture.test_folders import every_tensor
 from tests.diagnosis.device import blamed, damaged, operator, record, small_network
+from tests.replay.test_published_forms import dynamic_range
 from tests.tflite_builder import Builder, interpreter, litert
 from tests.tflite_writer import Operator, Stored, serialize
 
@@ -173,6 +174,25 @@ def test_a_request_that_overflows_the_float_model_does_not_spoil_the_table(tmp_p
     alone, both = (nndump.diff(*models, inputs=inputs) for inputs in ([plain], [plain, plain * np.float32(np.inf)]))
     assert both.verdict == "different"
     assert loss_of(both).layers == loss_of(alone).layers
+
+
+def test_a_dynamic_range_model_has_no_ranges(tmp_path):
+    net = Builder()
+    end = net.conv(net.input(1, 16, 16, 4), 8)
+    models = net.save(tmp_path / "float.tflite", end), dynamic_range(net.save(tmp_path / "q.tflite", end))
+    (row,) = loss_of(nndump.diff(*models, inputs=net.inputs())).layers
+    by_litert = decibels(*(litert(model, net.inputs())[0] for model in models))
+    assert (row.sqnr_db, row.clipped, row.range_used) == (pytest.approx(by_litert, abs=0.5), None, None)
+
+
+def test_the_table_ends_where_replay_does(tmp_path):
+    net = Builder()
+    x = net.input(1, 6, 6, 3)
+    first = net.conv(x, 4)
+    models = twins(tmp_path, net, net.conv(net.beyond_replay(first), 3), precision="uint8")
+    result = nndump.diff(*models, inputs=net.inputs())
+    assert [row.layer.name for row in loss_of(result).layers] == [first.name, x.name]
+    assert (loss_of(result).outputs, result.findings) == ((), ())
 
 
 def test_the_command_and_its_exports(tmp_path, cli):

@@ -9,14 +9,14 @@ import pytest
 from PIL import Image
 
 import nndump
-from nndump.report.notebook import notebook_html
+from nndump.report.next_step import next_step
 from tests.graphs.nets import Net
 from tests.paths import SAMPLES
 
 
 def shown(value):
     """The text, and the bytes of each picture."""
-    html = notebook_html(value)
+    html = value._repr_html_()
     return re.sub(r"<[^>]*>", "", html), [base64.b64decode(data) for data in re.findall(r'base64,([^"]*)', html)]
 
 
@@ -27,6 +27,8 @@ def test_a_result_shows_its_finding_and_the_layers_around_it():
     assert "Convolution2d #29" in words
     assert b"reverse" in svg
     assert b"Softmax" not in svg
+    assert shown(result.networks[0]) == (words, [svg])
+    assert repr(result) == "<diff: different; 1 finding, 6 tensors>"
 
 
 def test_arrays_show_their_difference():
@@ -59,3 +61,8 @@ def test_a_long_graph_is_cut_short_and_its_names_stay_text():
     assert "<script" not in graph._repr_html_()
     assert "201 layers" in words
     assert svg.count(b'class="node"') < 20
+
+
+def test_a_long_command_is_whole():
+    result = nndump.check(SAMPLES / "stock_bad_kernel")
+    assert next_step(result).command in shown(result)[0]

@@ -30,7 +30,7 @@ class Runs:
     workaround: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Diagnosis(Comparison):
     """The result of `debug`."""
 
