@@ -66,7 +66,7 @@ def finding_json(finding: Finding) -> Document:
         "error_before": finding.error_before,
         "error_after": finding.error_after,
         "unit": finding.unit,
-        "error_in": _site(finding),
+        "error_in": error_tensor(finding),
         "faults_in_error": finding.faults_in_error,
         "error_after_all": finding.error_after_all,
         "located_by": finding.located_by,
@@ -77,7 +77,7 @@ def finding_json(finding: Finding) -> Document:
     }
 
 
-def _site(finding: Finding) -> str | None:
+def error_tensor(finding: Finding) -> str | None:
     site = finding.error_in
     if site is None:
         return None

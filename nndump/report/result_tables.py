@@ -8,6 +8,8 @@ from nndump.analysis.results import Comparison, LayerLoss, LayerRef, Metrics
 from nndump.analysis.timing.results import GroupTime, Spread, Timing
 from nndump.core import NndumpError
 from nndump.core.wording import ranges
+from nndump.report.comparison_json import error_tensor
+from nndump.report.comparison_words import short_name
 
 _TIME_COLUMNS = ("median", "low", "high", "unit", "share")
 _LAYER_COLUMNS = ("layer_type", "layer_name", "reference_guid", "candidate_guid")
@@ -48,20 +50,30 @@ def _findings(comparison: Comparison) -> Table:
         | {
             "requests": ranges(number for number in finding.requests if number is not None),
             "candidates": "; ".join(other.evidence for other in finding.candidates),
+            "error_in": error_tensor(finding),
         }
         for finding in comparison.findings
     )
-    return Table.of((*columns, "inherited", "candidates", "operator"), records)
+    return Table.of(
+        (*columns, "inherited", "candidates", "operator", "located_by", "error_in", "error_after_all"), records
+    )
 
 
 def _layers(comparison: Comparison) -> Table:
     errors = ("local_error", "accumulated_error", "band", "signal", "step")
     records = (
-        vars(layer) | _layer_cells(layer.layer) | {"network": network.candidate and network.candidate.id}
+        vars(layer)
+        | _layer_cells(layer.layer)
+        | {
+            "network": network.candidate and network.candidate.id,
+            "inherits_from": ", ".join(map(short_name, layer.inherits_from)),
+        }
         for network in comparison.networks
         for layer in network.layers
     )
-    return Table.of(("network", "request", *_LAYER_COLUMNS, "slot", "verdict", *errors, "operator"), records)
+    return Table.of(
+        ("network", "request", *_LAYER_COLUMNS, "slot", "verdict", *errors, "operator", "inherits_from"), records
+    )
 
 
 def _quantization_loss(comparison: Comparison) -> Table:

@@ -1,5 +1,6 @@
 """The report says no more than was measured. Float networks of 1x1 convolutions let numpy give the true figures."""
 
+import csv
 import shutil
 
 import numpy as np
@@ -65,7 +66,9 @@ def test_layers_say_whose_error_they_hold_and_keep_their_verdicts(cli, tmp_path)
     assert [row["verdict"] == "different" for row in document["layers"]] == [True, False, True, False]
     origins = [[layer["candidate_guid"] for layer in row["inherits_from"]] for row in document["layers"]]
     assert origins == [[], [1], [1], [1, 3]]
-    text = words(cli, "check", wrong)
+    text = words(cli, "check", wrong, "--csv", tmp_path / "layers.csv", "--table", "layers")
+    with (tmp_path / "layers.csv").open(encoding="utf-8-sig") as file:
+        assert [row["inherits_from"] for row in csv.DictReader(file)] == ["", "#1", "#1", "#1, #3"]
     assert "Convolution2d #2 inherits from #1 " in text
     assert "Convolution2d #4 inherits from #1, #3 " in text
     assert ("the largest error that it adds" in text, "Inferred" in text) == (True, False)
