@@ -8,7 +8,7 @@ from rich.console import RenderableType
 from nndump.analysis.placing import in_request, telling_request
 from nndump.analysis.results import LayerResult, NetworkResult, Role, TensorResult, Verdict
 from nndump.core.wording import bracketed, count, shortened, some
-from nndump.report.comparison_words import cell_name, figure, layer_name, layer_status, request_words
+from nndump.report.comparison_words import cell_name, figure, layer_name, layer_status, reassurance, request_words
 from nndump.report.terminal import filled_table, text
 
 STYLES = {Verdict.SAME: "green", Verdict.NOISE: "green", Verdict.INCOMPLETE: "yellow", Verdict.DIFFERENT: "red"}
@@ -75,6 +75,7 @@ def _footnotes(shown: Sequence[TensorResult], result: NetworkResult) -> Iterator
         for note in _notes(row) if row.name in names else ():
             notes.setdefault((row.name, note), []).append(row)
     said = [*result.warnings, *(finding.evidence for finding in result.findings)]
+    said += [] if result.findings else [reassurance(result)]
     lines: dict[tuple[str, str], list[str]] = {}
     for (name, note), sharing in notes.items():
         if any(row is other for row in sharing for other in shown) and not any(note in words for words in said):

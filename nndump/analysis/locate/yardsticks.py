@@ -129,7 +129,8 @@ class _Indices(Yardstick):
 
     def impossible(self, actual: Values) -> str:
         stray = actual[self.port][self._exist(actual[self.port]) == 0]
-        return f"it holds index {stray[0]:.10g}, but they end at {self.scores.shape[1] - 1}" if stray.size else ""
+        last = self.scores.shape[1] - 1
+        return f"the output holds index {stray[0]:.10g}, outside 0 to {last}" if stray.size else ""
 
     def large(self, expected: Values, actual: Values, error: FloatArray, floor: Floor) -> str:
         if _changes_decisions(error, self.signal(expected), self.tie / 2):
@@ -220,10 +221,10 @@ class _Detections(Yardstick):
     def impossible(self, actual: Values) -> str:
         params, got = self.layer.params, self._table(actual)
         if self.port.slot == _COUNT and (count := actual[self.port].item()) not in range(params["max_detections"] + 1):
-            return f"it counts {count:.10g} detections, of at most {params['max_detections']}"
+            return f"the output counts {count:.10g} detections, of at most {params['max_detections']}"
         stray = [kind for kind in got[:, 4] if kind not in range(params["num_classes"])]
         if self.port.slot == _CLASSES and stray:
-            return f"it holds class {stray[0]:.10g}, but they end at {params['num_classes'] - 1}"
+            return f"the output holds class {stray[0]:.10g}, outside 0 to {params['num_classes'] - 1}"
         if self.port.slot == _BOXES and any(self._twins(got)):
             return "two detections overlap by more than suppression allows"
         return ""

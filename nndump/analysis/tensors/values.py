@@ -174,7 +174,8 @@ def _by_channel(
     if len(indices) <= _MOST_NAMED:
         return f"channels {ranges(indices)}{seen.along(axis)} are {verb} by {', '.join(map(word, values))}"
     which = f"{len(indices)} of {changed.size} channels{seen.along(axis)}"
-    return f"{which} are {verb} by {word(values.min())} to {word(values.max())}"
+    ends = dict.fromkeys([word(values.min()), word(values.max())])
+    return f"{which} are {verb} by {' to '.join(ends)}"
 
 
 def fit_non_finite(seen: Observed) -> Iterator[Hypothesis]:

@@ -85,7 +85,8 @@ def _unsettled(networks: Sequence[NetworkBench]) -> Iterator[Claim]:
     """The tensors that could not be judged, with links to what there is of them."""
     for each in networks:
         for tensor in each.tensors:
-            if tensor.verdict is Verdict.INCOMPLETE and tensor.note:
+            in_headline = tensor.doubtful and not each.network.findings
+            if tensor.verdict is Verdict.INCOMPLETE and tensor.note and not in_headline:
                 request = request_words([tensor.request], each.network)
                 name = ", ".join(filter(None, [each.name if len(networks) > 1 else "", tensor.name, request]))
                 yield Claim(Cell(name, each.targets[id(tensor)]), f": {tensor.note.rstrip('.')}.")
