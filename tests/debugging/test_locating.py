@@ -70,6 +70,19 @@ def test_a_known_mistake_is_explained(model):
     assert "dilation" in result.findings[0].evidence
 
 
+def test_float16_is_no_fault_and_no_excuse_for_one(tmp_path):
+    def in_half(step):
+        return step.right.astype(np.float16)
+
+    def slightly_off(step):
+        return step.right * np.float32(1.0003) if step.op.name == "TANH" else None
+
+    model = residual(tmp_path / "model.tflite", "float32")
+    assert debug(model, in_half).verdict == "noise"
+    assert located(debug(model, scrambled(is_depthwise), in_half)) == [2]
+    assert located(debug(model, slightly_off)) == [8]
+
+
 def test_a_fault_is_found_once_over_all_inputs(model):
     inputs = np.random.default_rng(0).integers(-128, 128, (3, 1, 12, 12, 3)).astype(np.int8)
     result = nndump.debug(model, FaultyDevice(scrambled(is_depthwise)), list(inputs), budget=0)

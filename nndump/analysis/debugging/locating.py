@@ -169,7 +169,10 @@ class Locator:
             alone = screened.get((position,))
             if not (alone and alone.passed):
                 alone = self.cutter.run([position])
-            if alone and alone.passed:
+            if alone and alone.passed and self._gives_as_exposed(position, alone):
+                # Alone it may pass as float16, which the layers around it have ruled out.
+                self._blame_as_exposed(position, self._suspects[position], unstable=False)
+            elif alone and alone.passed:
                 misread = any(feeder in self._suspects for feeder in self.cutter.feeders[position])
                 doubtful += [position] if self._is_believed(position) and not misread else []
                 self.spoiled.add(position)
@@ -180,6 +183,12 @@ class Locator:
             else:
                 self.faults += filter(None, [self.cutter.reproduce([position], alone)])
         return doubtful
+
+    def _gives_as_exposed(self, position: int, outcome: Outcome) -> bool:
+        """Whether a piece that ends at a suspect gave the very values that made it one."""
+        if any(feeder in self._suspects for feeder in self.cutter.feeders[position]):
+            return False  # It may have been judged by an input that it never had.
+        return identical(outcome.observed.outputs, at(self.cutter.latest, self.editor.outputs_of(position)))
 
     def _is_wrong_only_as_output(self, position: int) -> bool:
         """The way out of the device may spoil a tensor that the next layers get whole, alone as in the model."""
@@ -194,8 +203,7 @@ class Locator:
         """For an operator that the device does not take alone."""
         positions = self.cutter.leading_to(position, self.cutter.rest())
         ending = self.cutter.run(positions, search=False) if len(positions) > 1 else None
-        exposed = at(self.cutter.latest, self.editor.outputs_of(position))
-        if ending and (ending.wrong or identical(ending.observed.outputs, exposed)):
+        if ending and (ending.wrong or self._gives_as_exposed(position, ending)):
             self._blame_as_exposed(position, self._suspects[position], unstable=False)
         elif ending and ending.passed:
             self.spoiled.add(position)

@@ -79,7 +79,7 @@ class Session:
         if len(fault.positions) > 1:
             evidence += f"; it shows only when {numbered('operator', fault.positions)} run together"
         elif not fault.confirmed and not fault.unstable:
-            evidence += "; it could not be confirmed alone"
+            evidence += "; this was seen inside the model, and not alone"
         found = replace(found, evidence=evidence, layer=None, requests=(), operators=fault.positions)
         if found.error_in:  # The outputs of a piece are not the model's.
             found = replace(found, error_in=Site(layer=self.editor.main_layer(fault.positions[-1])))
