@@ -129,10 +129,14 @@ class Locator:
         self.exposed = on_device | self.exposed
         for position in positions:
             self.unjudged.pop(position, None)
-        for row in judged.evidence.layers:
-            owner = self.editor.position_of(row.layer.candidate) if row.layer.candidate else None
-            if owner is not None and owner not in outcome.on_cpu and (row.blamed or row.agreement.exceeds):
-                self._suspects[owner] = judged
+        rows = {Port(row.layer.candidate.id, row.slot): row for row in judged.evidence.layers if row.layer.candidate}
+        wrong = {self.cutter.writer(port) for port, row in rows.items() if row.blamed or row.agreement.exceeds}
+        # The pipeline sets aside a value that the next layers did not compute from, and judges them all as one.
+        aside = {self.cutter.writer(port) for port in values if port not in rows}
+        for position in (position for position in positions if position in aside):
+            wrong |= {position, *self.cutter.readers[position]}
+        wrong -= outcome.on_cpu
+        self._suspects |= {position: judged for position in positions if position in wrong}
 
     def _blame_crash(self, position: int, outcome: Outcome) -> None:
         self._check_set_up(outcome)
