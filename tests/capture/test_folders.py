@@ -10,6 +10,8 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 import nndump
 from tests.capture.directories import blocking, copy_sample, problems
 from tests.diagnosis.device import damaged, operator
+from tests.replay.recurrent_models import random_inputs
+from tests.replay.test_published_forms import detector
 from tests.tflite_builder import Builder, interpreter, litert
 
 
@@ -297,6 +299,16 @@ def test_outputs_under_other_numbers_are_one_finding(tmp_path, order, suffix):
     for result in (checked, nndump.diff(tmp_path / "good", tmp_path / "other", model=model)):
         (finding,) = result.findings
         assert (finding.cause, finding.evidence) == ("output_order", f"outputs are in another order: {moves}")
+
+
+def test_a_detector_in_the_order_of_a_tf2_export(tmp_path):
+    model = detector(tmp_path / "m.tflite")
+    (inputs,) = random_inputs(model)
+    boxes, classes, scores, number = litert(model, inputs, optimized=True)
+    arrays = {"output0": scores, "output1": boxes, "output2": number, "output3": classes}
+    folder = save(tmp_path / "run", arrays | {f"input{index}": values for index, values in enumerate(inputs)})
+    (finding,) = nndump.check(folder, model=model).findings
+    assert "Output0 holds output 2, Output1 holds output 0, Output2 holds output 3, Output3 holds" in finding.evidence
 
 
 def test_another_order_hides_no_fault(tmp_path, case):

@@ -33,10 +33,15 @@ def find_mixup(seen: Observation, trial: Trial, earlier: list[Trial]) -> Finding
     # An output with a wide band, such as a detector's classes, may hold another's values and still be inside it.
     inside = [other for other in trial.targets if other not in wrong]
     moved = wrong + [b for b in inside if any(_holds(trial, a, b) and _holds(trial, b, a) for a in wrong)]
-    sources = {port: next((other for other in moved if _holds(trial, port, other)), None) for port in moved}
-    if set(sources.values()) != set(moved):
+    found = {port: next((other for other in moved if _holds(trial, port, other)), None) for port in moved}
+    sources = {port: source for port, source in found.items() if source}
+    if not sources or set(sources.values()) != set(sources):
         return None
-    return other_order(seen, {index_of[port]: index_of[source] for port, source in sources.items() if source})
+    # Boxes are matched by their classes and scores, so they are right again once those are in their places.
+    in_place = {source: _read_as(trial, port, source) for port, source in sources.items()}
+    if trial.observing({**trial.observed, **in_place}).wrong:
+        return None
+    return other_order(seen, {index_of[port]: index_of[source] for port, source in sources.items()})
 
 
 def other_order(seen: Observation, sources: Mapping[int, int]) -> Finding | None:
@@ -62,12 +67,17 @@ def _holds(trial: Trial, port: Port, other: Port) -> bool:
     tensor = trial.observed[port]
     if port == other or tensor.missing is not None or tensor.values.size != trial.observed[other].values.size:
         return False
+    return not trial.observing({other: _read_as(trial, port, other)}).wrong
+
+
+def _read_as(trial: Trial, port: Port, other: Port) -> ObservedTensor:
+    """The stored values of `port`, with the shape and quantization of `other`."""
+    tensor = trial.observed[port]
     values = tensor.values
     own, others = trial.info(port).quantization, trial.info(other).quantization
     if own and others:
         values = (values / own.scales[0] + own.zero_point - others.zero_point) * others.scales[0]
-    moved = replace(tensor, values=values.reshape(trial.observed[other].values.shape))
-    return not trial.observing({other: moved}).wrong
+    return replace(tensor, values=values.reshape(trial.observed[other].values.shape))
 
 
 # With no replay, a tensor is held against the reference's other tensors, by tolerance.
