@@ -42,9 +42,9 @@ def test_a_layer_that_gives_another_shape_than_the_device_is_not_compared(tmp_pa
         layer, params={**layer.params, "stride": (2, 2)}, outputs=(TensorInfo(None, layer.outputs[0].dtype),)
     )
     (values,) = net.inputs()
-    trial = Observation(graph.replacing(dynamic), request(1, values, model.run(values)[0].data)).output_trial
-    assert trial.targets == ()
-    assert "shape" in trial.baseline.unsupported[layer.id]
+    seen = Observation(graph.replacing(dynamic), request(1, values, model.run(values)[0].data))
+    assert seen.output_trial.targets == ()
+    assert "shape" in seen.bypassed[layer.id]
 
 
 @pytest.mark.parametrize("layers", [False, True])
