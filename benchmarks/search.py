@@ -18,6 +18,7 @@ from benchmarks.diagnosis.devices import DEVICES
 from benchmarks.diagnosis.faults import kernel_transposed
 from benchmarks.diagnosis.model import Model
 from benchmarks.diagnosis.recording import graph_of, record
+from benchmarks.diagnosis.scoring import PASSING
 from benchmarks.measuring import Work, argument_parser, best_seconds, row
 from tests.tflite_builder import Builder, Node, mobilenet_v1
 
@@ -51,7 +52,7 @@ def _against_healthy(work: str, folder: Path, repeat: int, target: float, guid: 
     verdicts = [str(results[side].verdict) for side in ("healthy", "faulty")]
     blamed = [finding.layer.candidate_guid for finding in results["faulty"].findings if finding.layer]
     wanted = [] if guid is None else [guid]
-    is_right = verdicts[0] in ("same", "noise") and verdicts[1] == "different" and blamed == wanted
+    is_right = verdicts[0] in PASSING and verdicts[1] == "different" and blamed == wanted
     return row("  verdicts, and layers blamed", f"{', '.join(verdicts)}, {blamed}", str(wanted), is_right) and met
 
 
@@ -112,8 +113,10 @@ def segmentation_memory(folder: Path, repeat: int) -> bool:
         values[end.name][0, rows, columns] = values[scores.name][0, rows, columns].argmin(-1)
         record(folder / work / "candidate", graph, "CpuAcc", [(inputs, values)], logged=False)
         run = scale.in_process(CHECK, folder / work)
-        figure = f"{run.megabytes:.0f} MB, {json.loads(run.output)['verdict']} in {run.seconds:.1f} s"
-        met &= row(f"512x512x21 segmentation, {work}", figure, "400 MB", run.megabytes <= 400)
+        met &= row(f"512x512x21 segmentation, {work}", f"{run.megabytes:.0f} MB", "400 MB", run.megabytes <= 400)
+        verdict = json.loads(run.output)["verdict"]
+        is_right = (verdict in PASSING) == (wrong == 0)
+        met &= row("  verdict", f"{verdict} in {run.seconds:.1f} s", "no pass" if wrong else "a pass", is_right)
     return met
 
 
