@@ -69,8 +69,36 @@ SURE, SURE_INSIDE_BAND = 1.0, 6.0
 """What a blame needs beyond the log of the number of faults tried, which chance alone reaches. Chosen: odds of 3 to 1
 where the output is known to be wrong, and 400 to 1 where the blame would also turn a pass into a failure."""
 
+SURE_IF_EXACT = 3.0
+"""In place of the second, for a fault that gives every value in the arithmetic of the backend that ran. Chosen: 20 to
+1, since a healthy run would have matched without it."""
+
 RIVAL = 2.5
 """Two explanations closer than this, 12 to 1, cannot be told apart. Chosen."""
+
+RARER = 3.0
+"""What a rare fault must explain beyond a common one. Derived: there are ten to twenty times as many of them."""
+
+BEYOND_IMITATION = 30.0
+"""A common fault that explains this much beyond chance is no likeness of a rare one, so those are not tried. Chosen."""
+
+NEAR, NEAR_NOISE = 0.2, 4.0
+"""A guess is near if it leaves this share of the squared error; and near noise if it leaves this many times a typical
+sample's. Chosen: a fit leaves at most 1.25 squared times the worst sample's."""
+
+GROSS_ERROR = 16.0
+"""From this many times a typical sample's squared error, faults are screened in plain arithmetic. Chosen."""
+
+VALUES_PER_NUMBER = 3
+"""The wrong values of one request that each fitted number needs. Chosen, so that most of them test the fit."""
+
+LINEAR_SHORTFALL, LINEAR_MISFIT, ALIKE = 2.0, 0.01, 0.5
+"""To first order, a fault's effect may be this many times too small, leaves this share of the squared error even if it
+is the right one, and is like another's if they differ by this share. Chosen: they only order and prune the replays."""
+
+STRAY_ERROR, NARROW_ERROR = 0.01, 0.1
+"""The error lies in the outputs that hold all but the first share of its square. In a large segment a layer is passed
+over if no row, column or channel of it has the second share of its effect there. Chosen."""
 
 MOST_INDEPENDENT = 20.0
 """Errors of neighbouring elements are correlated, so more elements than this are no more evidence. Chosen."""
@@ -99,6 +127,10 @@ REPAIRED = 3
 
 WORTH_FITTING = 0.7
 """A line or an arrangement is tested if it leaves less than this share of the error. Chosen."""
+
+FILLED, OLDER_BYTES = 0.25, 16
+"""Wrong values name a part of a tensor if they fill this share of it, since a ReLU hides many; and are another
+tensor's if this many in a row, not all alike, are equal. Chosen."""
 
 LEAST_UNTOUCHED, LEAST_DISTINCT = 3, 4
 """Distinct values that a clamp must leave alone, and that a stale output must hold. With fewer, chance does. Chosen."""

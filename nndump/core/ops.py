@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from typing import NamedTuple
 
 from nndump.core.graph import PLUMBING, Graph, Layer, Port
 from nndump.core.tensor import Array
@@ -197,6 +198,38 @@ _VARIANTS: dict[tuple[str, str], OpSpec] = {
     ("Comparison", "Equal"): replace(OPS["Comparison"], operands=_COMMUTATIVE),
     ("Comparison", "NotEqual"): replace(OPS["Comparison"], operands=_COMMUTATIVE),
 }
+
+
+class Parameter(NamedTuple):
+    """What a parameter's name means, in every operator that has it."""
+
+    default: object = None  # What a backend that never reads it would go by.
+    choices: tuple[tuple[str, ...], ...] = ()  # For an enum, its values, in groups that one kernel serves.
+
+
+PARAMETERS: dict[str, Parameter] = {
+    **dict.fromkeys(("stride", "dilation"), Parameter((1, 1))),
+    **dict.fromkeys(("beta", "gamma", "k", "alpha"), Parameter(1.0)),
+    **dict.fromkeys(("eps", "value"), Parameter(0.0)),
+    **dict.fromkeys(("begin_mask", "end_mask", "batch_dims"), Parameter(0)),
+    "method": Parameter(choices=(("Max", "Average", "L2"), ("Bilinear", "NearestNeighbor"))),
+    "padding_method": Parameter(choices=(("Exclude", "IgnoreValue"),)),
+    "mode": Parameter("Constant", (("Constant", "Reflect", "Symmetric"),)),
+    "channels": Parameter(choices=(("Across", "Within"),)),
+    "function": Parameter(choices=(("Min", "Max"), ("Gelu", "GeluTanh"))),
+    "operation": Parameter(
+        choices=(
+            ("Sum", "Max", "Min", "Prod"),
+            ("Equal", "NotEqual", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
+            ("LogicalAnd", "LogicalOr"),
+            ("Sqrt", "Rsqrt"),
+            ("Ceil", "Round"),
+            ("Sin", "Cos"),
+            ("FloorDiv", "FloorMod"),
+        )
+    ),
+}
+"""Flags, axes and pairs need no row: their type says how they can be wrong."""
 
 _WINOGRAD_KERNELS = (3, 5, 7)
 _WINOGRAD_CHANNELS = 8  # The fewest input channels, on GpuAcc. CpuAcc asks for 16.

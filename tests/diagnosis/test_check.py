@@ -75,7 +75,7 @@ def test_a_cause_seen_in_a_layers_values_is_named(tmp_path):
 
 
 def test_the_budget_limits_the_search_and_says_so(tmp_path):
-    capture, _ = faulty_capture(tmp_path, *FAULTS["OIHW weights"][:3])
+    capture, _ = faulty_capture(tmp_path, "CONV_2D", 1, {"weights": scrambled})
     result = nndump.check(capture, budget=3)
     assert blamed(result) == [("unknown", None)]
     assert any("raise --budget" in warning for warning in result.warnings)

@@ -164,7 +164,7 @@ def test_an_input_that_quantizing_clipped_is_named(tmp_path):
 
 
 def record_damaged(directory, net, end, good, nth, axis, **options):
-    with damaged(operator(net, "CONV_2D", nth), weights=lambda weights: np.flip(weights, axis)):
+    with damaged(operator(net, "CONV_2D", nth), weights=lambda weights: np.roll(weights, 1, axis)):
         bad = net.save(directory.with_suffix(".tflite"), end, precision="int8")
     return record(directory, net, good, runs=bad, precision="int8", **options)
 

@@ -1,17 +1,28 @@
-"""The one catalogue of faults. The search runs them; the graph diff looks for those of weights in a stored model."""
+"""The one catalogue of faults. The search runs them; the graph diff looks for those of weights in a stored model.
 
-from collections.abc import Sequence
+Faults are generated from what an operator is like (`core/ops.py`), so a new operator has them without being named here.
+"""
 
-from nndump.analysis.faults import arithmetic, parameters, weights
+from nndump.analysis.faults import arithmetic, memory, operands, parameters, weights
 from nndump.analysis.faults.fault import Fault, Odds
 from nndump.core import Graph, Layer
 
-FAULTS = (*weights.FAULTS, *parameters.FAULTS, *arithmetic.FAULTS)
+FAULTS = (*weights.FAULTS, *parameters.FAULTS, *operands.FAULTS, *arithmetic.FAULTS, *memory.FAULTS)
 """Functions that yield the ways in which one layer of a graph may be run wrongly."""
 
+RARE_FAULTS = (*weights.RARE_FAULTS, *memory.RARE_FAULTS)
+"""Those that yield many faults and no common one, which a search for common faults need not call."""
 
-def faults_of(layers: Sequence[Layer], graph: Graph, odds: Odds) -> list[Fault]:
-    """The faults of these layers that are no less likely than `odds`."""
-    misread = [fault for layer in layers for fault in weights.misread_weights(layer, odds)]
-    others = [fault for generate in FAULTS for layer in layers for fault in generate(layer, graph)]
-    return misread + [fault for fault in others if fault.odds <= odds]
+SPORADIC_FAULTS = (*arithmetic.FAULTS, parameters.wrong_activation)
+"""Those that yield faults which may spoil a single value."""
+
+
+def faults_of(layer: Layer, graph: Graph, odds: Odds, *, only_sporadic: bool = False) -> list[Fault]:
+    """The layer's faults that have these odds."""
+    if not layer.inputs or not layer.outputs:
+        return []
+    if only_sporadic:
+        return [one for make in SPORADIC_FAULTS for one in make(layer, graph) if one.odds is odds and one.sporadic]
+    generators = FAULTS if odds is Odds.COMMON else FAULTS + RARE_FAULTS
+    faults = [*weights.misread_weights(layer, odds), *(one for make in generators for one in make(layer, graph))]
+    return [fault for fault in faults if fault.odds is odds]

@@ -1,117 +1,305 @@
-"""Faults with a layer's operands and parameters."""
+"""Faults with a layer's parameters: one is left at its default, has another value, or has its parts exchanged."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import combinations
+from typing import Any
 
 import numpy as np
 
 from nndump.analysis.evidence import Cause
-from nndump.analysis.faults.fault import Fault, Odds, on_inputs, with_params
-from nndump.core import Graph, Layer, Tensor
-from nndump.core.ops import Operands, spec
+from nndump.analysis.faults.fault import Fault, Odds, channel_axis, on_input, window_spans, with_params
+from nndump.core import FloatArray, Graph, Layer
+from nndump.core.graph import PAD_FOLDING
+from nndump.core.ops import PARAMETERS, Parameter, spec
+from nndump.core.wording import bracketed
+from nndump.replay.executor import Kernel, correct
+from nndump.replay.layers.base import require
+
+_WINDOW = ("stride", "dilation", "size")
+
+_ACTIVATIONS: dict[str, dict[str, object]] = {
+    "ReLU": {"function": "ReLu", "a": 0.0, "b": 0.0},
+    "ReLU6": {"function": "BoundedReLu", "a": 6.0, "b": 0.0},
+    "ReLU1": {"function": "BoundedReLu", "a": 1.0, "b": -1.0},
+    "a clamp between 0 and 1": {"function": "BoundedReLu", "a": 1.0, "b": 0.0},
+    "a leaky ReLU of 0.01": {"function": "LeakyReLu", "a": 0.01, "b": 0.0},
+    "a leaky ReLU of 0.2": {"function": "LeakyReLu", "a": 0.2, "b": 0.0},
+    "a sigmoid": {"function": "Sigmoid", "a": 0.0, "b": 0.0},
+    "tanh": {"function": "TanH", "a": 1.0, "b": 1.0},
+    "a hard swish": {"function": "HardSwish", "a": 0.0, "b": 0.0},
+}
 
 
-def swapped_operands(layer: Layer, graph: Graph) -> Iterator[Fault]:
-    if spec(layer).operands is Operands.ORDERED and len(layer.inputs) > 1:
-        evidence = "operands are swapped" if len(layer.inputs) == 2 else "inputs are taken in reverse order"
-        yield Fault("operands_reversed", Cause.WIRING, evidence, layer, on_inputs(lambda inputs: inputs[::-1]))
+def _into_buffer(layer: Layer, inputs: list[FloatArray]) -> tuple[FloatArray, ...]:
+    """For parameters that give another shape than the declared one: the same bytes, or the corner that fits."""
+    shapeless = replace(layer, outputs=tuple(replace(info, shape=None) for info in layer.outputs))
+    outputs = []
+    for values, info in zip(correct(shapeless, inputs), layer.outputs, strict=True):
+        shape = info.known_shape or values.shape
+        if values.size != np.prod(shape):
+            require(values.ndim == len(shape), "the result has another rank")
+            values = values[tuple(map(slice, shape))]
+            require(values.shape == shape, "the result does not fill the output")
+        outputs.append(values.reshape(shape))
+    return tuple(outputs)
 
 
-def _sides(padding: tuple[int, ...]) -> str:
-    return ",".join(map(str, padding))
+def _misread(layer: Layer, kind: str, evidence: str, odds: Odds, **params: object) -> Fault:
+    return Fault(kind, Cause.PARAMETERS, evidence, with_params(layer, **params), _into_buffer, odds=odds)
+
+
+def _words(name: str) -> str:
+    return name.replace("_", " ")
+
+
+def wrong_value(layer: Layer, graph: Graph) -> Iterator[Fault]:
+    """Each parameter at its default, and at every other value of its flag or enum."""
+    for name, own in layer.params.items():
+        default, choices = PARAMETERS.get(name, Parameter())
+        if isinstance(own, bool):
+            flag = name.replace("_", "-")
+            evidence = f"{flag} is ignored" if own else f"{flag} is applied, though it is off"
+            yield _misread(layer, f"{name}_{not own}", evidence, Odds.COMMON, **{name: not own})
+        elif isinstance(own, int | float) and default not in (None, own):
+            yield _misread(
+                layer, f"{name}_ignored", f"{_words(name)} {own:g} is ignored", Odds.COMMON, **{name: default}
+            )
+        for other in (other for group in choices if own in group for other in group if other != own):
+            odds = Odds.COMMON if other == default or name == "padding_method" else Odds.RARE
+            yield _misread(layer, f"{name}_{other}", _other_choice(name, own, other), odds, **{name: other})
+
+
+def _other_choice(name: str, own: object, other: str) -> str:
+    if name == "padding_method":
+        return f"padding is {'left out of' if other == 'Exclude' else 'counted in'} the average"
+    return f"its {_words(name)} is {other}, not {own}"
+
+
+def wrong_axis(layer: Layer, graph: Graph) -> Iterator[Fault]:
+    shape = graph.info(layer.inputs[0]).shape or ()
+    if isinstance(own := layer.params.get("axis"), int):
+        for axis in (axis for axis in range(len(shape)) if axis != own):
+            yield _misread(layer, f"axis_{axis}", f"it runs along axis {axis}, not {own}", Odds.COMMON, axis=axis)
+    if not isinstance(axes := layer.params.get("axes"), tuple):
+        return
+    if "keep_dims" in layer.params:
+        others = [*combinations(range(len(shape)), len(axes)), *combinations(axes, max(len(axes) - 1, 1))]
+        for other in (other for other in dict.fromkeys(others) if other != axes):
+            evidence = f"it reduces axes {bracketed(other)}, not {bracketed(axes)}"
+            kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+            wrong = with_params(layer, axes=other, keep_dims=True)
+            yield Fault(f"axes_{other}", Cause.PARAMETERS, evidence, wrong, _as_shape(kept), odds=Odds.RARE)
+    elif (inverse := tuple(np.argsort(axes).tolist())) != axes:
+        evidence = f"axes are permuted by the inverse order, {bracketed(inverse)}, not {bracketed(axes)}"
+        yield _misread(layer, "axes_inverted", evidence, Odds.COMMON, axes=inverse)
+
+
+def _as_shape(shape: tuple[int | None, ...]) -> Kernel:
+    def kernel(layer: Layer, inputs: list[FloatArray]) -> tuple[FloatArray, ...]:
+        (values,) = _into_buffer(replace(layer, outputs=(replace(layer.outputs[0], shape=shape),)), inputs)
+        return (values.reshape(layer.outputs[0].known_shape or values.shape),)
+
+    return kernel
+
+
+def wrong_extent(layer: Layer, graph: Graph) -> Iterator[Fault]:
+    """Parameters with a number for each axis, such as a slice's beginning."""
+    for name, own in layer.params.items():
+        if not isinstance(own, tuple) or name in ("axes", "shape") or spec(layer).windowed:
+            continue
+        if all(isinstance(pair, tuple) and len(pair) == 2 for pair in own) and name in ("padding", "crops"):
+            yield from _wrong_sides(layer, name, own)
+        elif len(own) == 2 and own[0] != own[1]:
+            evidence = f"the height and width of its {_words(name)} are exchanged"
+            yield _misread(layer, f"{name}_exchanged", evidence, Odds.RARE, **{name: own[::-1]})
+        if name in ("begin", "stride") and (plain := (int(name == "stride"),) * len(own)) != own:
+            yield _misread(layer, f"{name}_ignored", f"the {name} is ignored", Odds.COMMON, **{name: plain})
+
+
+def _wrong_sides(layer: Layer, name: str, own: tuple[tuple[int, int], ...]) -> Iterator[Fault]:
+    variants = {
+        "mirrored": tuple(sides[::-1] for sides in own),
+        "all_before": tuple((sum(sides), 0) for sides in own),
+        "all_after": tuple((0, sum(sides)) for sides in own),
+    }
+    for axis, sides in enumerate(own):
+        variants[f"axis_{axis}_mirrored"] = (*own[:axis], sides[::-1], *own[axis + 1 :])
+    for first, second in combinations(range(len(own)), 2):
+        if sum(own[first]) == sum(own[second]):
+            exchanged = list(own)
+            exchanged[first], exchanged[second] = own[second], own[first]
+            variants[f"axes_{first}_{second}_exchanged"] = tuple(exchanged)
+    for sides_of, variant in _distinct(variants, own):
+        evidence = f"{name} is applied as {_pairs(sides_of)}, not {_pairs(own)}"
+        yield _misread(layer, f"{name}_{variant}", evidence, Odds.COMMON, **{name: sides_of})
+
+
+def _pairs(sides: tuple[tuple[int, int], ...]) -> str:
+    return bracketed(map(bracketed, sides))
+
+
+def _distinct(variants: dict[str, Any], own: object) -> Iterator[tuple[Any, str]]:
+    """Each value but the right one, under the first name that it has."""
+    names: dict[Any, str] = {}
+    for name, value in variants.items():
+        names.setdefault(value, name)
+    return ((value, name) for value, name in names.items() if value != own)
+
+
+def wrong_window(layer: Layer, graph: Graph) -> Iterator[Fault]:
+    """The output keeps its shape, so a window that moves less reads only the input's top left corner."""
+    if layer.type not in PAD_FOLDING or min(layer.params["stride"]) < 1:
+        return
+    for name in (name for name in _WINDOW if name in layer.params):
+        height, width = own = tuple(layer.params[name])
+        variants = {
+            f"the {name} is ignored": PARAMETERS.get(name, Parameter(own)).default,
+            f"the {name}'s height and width are exchanged": (width, height),
+            f"the {name}'s height is used for its width too": (height, height),
+            f"the {name}'s width is used for its height too": (width, width),
+        }
+        if name == "size":
+            variants["the window is as large as the stride"] = tuple(layer.params["stride"])
+            variants["the window leaves out its last row"] = (max(height - 1, 1), width)
+            variants["the window leaves out its last column"] = (height, max(width - 1, 1))
+            variants["the window leaves out its last row and column"] = (max(height - 1, 1), max(width - 1, 1))
+        else:
+            variants[f"the {name} is ignored down the rows"] = (1, width)
+            variants[f"the {name} is ignored along the rows"] = (height, 1)
+        for value, evidence in _distinct(variants, own):
+            odds = Odds.COMMON if value == (1, 1) or value == own[::-1] else Odds.RARE
+            wrong = with_params(layer, **{name: value})
+            yield Fault(f"{name}_{value}", Cause.PARAMETERS, evidence, wrong, _sliding, odds=odds)
+            if any(layer.params["padding"]) and (centred := _centred(wrong)):
+                yield Fault(f"{name}_{value}_centred", Cause.PARAMETERS, evidence, centred, _sliding, odds=odds)
+
+
+def _centred(layer: Layer) -> Layer | None:
+    """With SAME padding worked out anew from the wrong parameter, if that moves the window."""
+    padding = tuple(side for span in window_spans(layer) for side in ((span - 1) // 2, span // 2))
+    return with_params(layer, padding=padding) if padding and padding[::2] != layer.params["padding"][::2] else None
+
+
+def _sliding(layer: Layer, inputs: list[FloatArray]) -> tuple[FloatArray, ...]:
+    """Takes as many windows as the output has room for, with less of the input or with more padding after it."""
+    x, shape, spans = inputs[0], layer.outputs[0].known_shape, window_spans(layer)
+    if not shape or not spans:
+        return _into_buffer(layer, inputs)
+    first = 2 if channel_axis(layer, x.ndim) == 1 else 1
+    padding = []
+    for axis, span, stride, before in zip(
+        (first, first + 1), spans, layer.params["stride"], layer.params["padding"][::2], strict=True
+    ):
+        needed = (shape[axis] - 1) * stride + span - before
+        x = x[(slice(None),) * axis + (slice(max(needed, 1)),)]
+        padding += [before, max(needed - x.shape[axis], 0)]
+    return correct(with_params(layer, padding=tuple(padding)), [x, *inputs[1:]])
 
 
 def padding_on_wrong_side(layer: Layer, graph: Graph) -> Iterator[Fault]:
     if not spec(layer).windowed:
         return
     top, bottom, left, right = own = tuple(layer.params["padding"])
-    variants = {
-        "mirrored": ((bottom, top, right, left), Odds.COMMON),
-        "all_before": ((top + bottom, 0, left + right, 0), Odds.COMMON),
-        "all_after": ((0, top + bottom, 0, left + right), Odds.COMMON),
-        "rows_mirrored": ((bottom, top, left, right), Odds.RARE),
-        "columns_mirrored": ((top, bottom, right, left), Odds.RARE),
+    rows, columns = top + bottom, left + right
+    common = {
+        "mirrored": (bottom, top, right, left),
+        "all_before": (rows, 0, columns, 0),
+        "all_after": (0, rows, 0, columns),
     }
-    tried = {own}
-    for variant, (padding, odds) in variants.items():
-        if padding not in tried:
-            tried.add(padding)
-            evidence = f"padding is applied as {_sides(padding)}, not {_sides(own)} (top,bottom,left,right)"
-            wrong = with_params(layer, padding=padding)
-            yield Fault(f"padding_{variant}", Cause.PARAMETERS, evidence, wrong, odds=odds)
+    rare = {
+        "rows_mirrored": (bottom, top, left, right),
+        "columns_mirrored": (top, bottom, right, left),
+        "rows_after": (0, rows, left, right),
+        "columns_after": (top, bottom, 0, columns),
+        "rows_before": (rows, 0, left, right),
+        "columns_before": (top, bottom, columns, 0),
+        "exchanged": (left, right, top, bottom),
+        "by_corners": (top, left, bottom, right),
+    }
+    kernel = _sliding if layer.type in PAD_FOLDING and min(layer.params["stride"]) > 0 else correct
+    for padding, variant in _distinct(common | rare, own):
+        evidence = f"padding is applied as {_sides(padding)}, not {_sides(own)} (top,bottom,left,right)"
+        odds = Odds.COMMON if variant in common else Odds.RARE
+        yield Fault(
+            f"padding_{variant}", Cause.PARAMETERS, evidence, with_params(layer, padding=padding), kernel, odds=odds
+        )
 
 
-def dropped_activation(layer: Layer, graph: Graph) -> Iterator[Fault]:
-    if layer.type == "Activation":
-        function = layer.params["function"]
-        linear = with_params(layer, function="Linear", a=1.0, b=0.0)
-        yield Fault(f"{function}_dropped", Cause.MISSING_LAYER, f"the {function} is not applied", linear)
-        if function == "BoundedReLu":
-            evidence = f"the upper bound of {layer.params['a']:g} is ignored"
-            yield Fault("upper_bound_ignored", Cause.PARAMETERS, evidence, with_params(layer, a=np.inf))
+def _sides(padding: tuple[int, ...]) -> str:
+    return ",".join(map(str, padding))
+
+
+def wrong_padding_content(layer: Layer, graph: Graph) -> Iterator[Fault]:
+    """What a window finds beyond the input's edge."""
+    if layer.type not in PAD_FOLDING or not any(padding := layer.params["padding"]):
+        return
+    first = 2 if layer.params["layout"] == "NCHW" else 1
+    widths = [(0, 0)] * 4
+    widths[first : first + 2] = tuple(padding[:2]), tuple(padding[2:])
+
+    def next_in_memory(x: FloatArray) -> FloatArray:
+        """With no check of the column, what lies beyond one row's end is the start of the next."""
+        height, width = x.shape[first : first + 2]
+        rows, columns = np.ogrid[-padding[0] : height + padding[1], -padding[2] : width + padding[3]]
+        pixels = rows * width + columns
+        inside = (rows >= 0) & (rows < height) & (pixels >= 0) & (pixels < height * width)
+        flat = x.reshape(*x.shape[:first], -1, *x.shape[first + 2 :])
+        return np.asarray(flat.take(pixels, first, mode="clip") * (inside[..., None] if first == 1 else inside))
+
+    contents = {
+        "edge": ("repeats the input's edge", lambda x: np.pad(x, widths, "edge")),
+        "reflect": ("mirrors the input", lambda x: np.pad(x, widths, "reflect")),
+        "wrap": ("is read from the input's opposite edge", lambda x: np.pad(x, widths, "wrap")),
+        "overrun": ("at the sides is read from the neighbouring row", next_in_memory),
+    }
+    if layer.params.get("method") == "Max":
+        contents = {"zero": ("counts as 0 in the maximum", lambda x: np.pad(x, widths))} | contents
+    unpadded = with_params(layer, padding=(0, 0, 0, 0))
+    for kind, (words, pad) in contents.items():
+        odds = Odds.COMMON if kind == "zero" else Odds.RARE
+        yield Fault(f"padding_{kind}", Cause.PARAMETERS, f"padding {words}", unpadded, on_input(0, pad), odds=odds)
+
+
+def wrong_activation(layer: Layer, graph: Graph) -> Iterator[Fault]:
+    if layer.type != "Activation":
+        return
+    function, upper = layer.params["function"], layer.params.get("a", 0.0)
+    if function == "BoundedReLu":
+        evidence = f"the upper bound of {upper:g} is ignored"
+        yield Fault("upper_bound_ignored", Cause.PARAMETERS, evidence, with_params(layer, a=np.inf), sporadic=True)
+        evidence = f"the lower bound of {layer.params.get('b', 0.0):g} is ignored"
+        yield Fault("lower_bound_ignored", Cause.PARAMETERS, evidence, with_params(layer, b=-np.inf), odds=Odds.RARE)
+    for name, params in _ACTIVATIONS.items():
+        if not params.items() <= layer.params.items():
+            odds = Odds.COMMON if (function, name) == ("LeakyReLu", "ReLU") else Odds.RARE
+            evidence = f"it computes {name}, not {function}"
+            yield Fault(f"{function}_as_{name}", Cause.PARAMETERS, evidence, with_params(layer, **params), odds=odds)
 
 
 def wrong_sampling(layer: Layer, graph: Graph) -> Iterator[Fault]:
-    if layer.type != "Resize":
-        return
-    modes = {(False, False): "neither", (True, False): "align-corners", (False, True): "half-pixel"}
-    own = (bool(layer.params["align_corners"]), bool(layer.params["half_pixel"]))
-    for (align_corners, half_pixel), name in modes.items():
-        if (align_corners, half_pixel) != own:
-            wanted = modes.get(own, "align-corners with half-pixel")
-            evidence = f"{wanted} is ignored" if name == "neither" else f"{name} is applied, though it is off"
-            wrong = with_params(layer, align_corners=align_corners, half_pixel=half_pixel)
-            yield Fault(f"sampling_{name}", Cause.PARAMETERS, evidence, wrong)
-    other = "NearestNeighbor" if layer.params["method"] == "Bilinear" else "Bilinear"
-    yield Fault(
-        f"resize_{other}", Cause.PARAMETERS, f"it resizes by {other}", with_params(layer, method=other), odds=Odds.RARE
-    )
+    """A resize's two flags name one of three modes, so both may be wrong at once."""
+    corners, centres = layer.params.get("align_corners"), layer.params.get("half_pixel")
+    if layer.type == "Resize" and corners != centres:
+        used, meant = ("half-pixel", "align-corners") if corners else ("align-corners", "half-pixel")
+        evidence = f"{used} is applied in place of {meant}"
+        yield _misread(layer, f"sampling_{used}", evidence, Odds.COMMON, align_corners=centres, half_pixel=corners)
 
 
-def ignored_dilation(layer: Layer, graph: Graph) -> Iterator[Fault]:
-    if "weights" not in layer.weights or max(dilation := layer.params.get("dilation", (1, 1))) == 1:
-        return
-    weights = layer.weights["weights"]
-    sizes, padding = weights.shape[1:3], layer.params["padding"]
-    spans = [(size - 1) * step + 1 for size, step in zip(sizes, dilation, strict=True)]
-    # The dense kernel sits in the dilated one's window: at its start, or centred if the padding was worked out anew.
-    for variant, share in (("padding_kept", 0), ("padding_worked_out", 2 if any(padding) else 0)):
-        data = np.zeros((weights.shape[0], *spans, weights.shape[3]))
-        top, left = ((span - size) // share if share else 0 for span, size in zip(spans, sizes, strict=True))
-        data[:, top : top + sizes[0], left : left + sizes[1]] = weights.real
-        wrong = replace(with_params(layer, dilation=(1, 1)), weights={**layer.weights, "weights": Tensor(data)})
-        yield Fault(f"dilation_ignored_{variant}", Cause.PARAMETERS, "the dilation is ignored", wrong)
-
-
-def wrong_beta(layer: Layer, graph: Graph) -> Iterator[Fault]:
+def wrong_base(layer: Layer, graph: Graph) -> Iterator[Fault]:
     if layer.type in ("Softmax", "LogSoftmax"):
-        beta = layer.params["beta"]
-        if beta != 1:
-            yield Fault("beta_ignored", Cause.PARAMETERS, f"beta {beta:g} is ignored", with_params(layer, beta=1.0))
-        yield Fault(
-            "base_2", Cause.PARAMETERS, "it raises 2, not e, to the power", with_params(layer, beta=beta * np.log(2))
-        )
-
-
-def wrong_pooling(layer: Layer, graph: Graph) -> Iterator[Fault]:
-    if layer.type == "Pooling2d":
-        own = layer.params["method"]
-        other = "Average" if own != "Average" else "Max"
-        yield Fault(
-            f"pooling_{other}",
-            Cause.PARAMETERS,
-            f"it pools by {other}, not {own}",
-            with_params(layer, method=other),
-            odds=Odds.RARE,
-        )
+        beta = layer.params["beta"] * np.log(2)
+        yield _misread(layer, "base_2", "it raises 2, not e, to the power", Odds.COMMON, beta=beta)
 
 
 FAULTS = (
-    swapped_operands,
+    wrong_value,
+    wrong_axis,
+    wrong_extent,
+    wrong_window,
     padding_on_wrong_side,
-    dropped_activation,
+    wrong_padding_content,
+    wrong_activation,
     wrong_sampling,
-    ignored_dilation,
-    wrong_beta,
-    wrong_pooling,
+    wrong_base,
 )

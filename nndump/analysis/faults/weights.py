@@ -9,11 +9,16 @@ import numpy as np
 
 from nndump.analysis.evidence import Cause
 from nndump.analysis.faults.fault import Fault, Odds
-from nndump.core import Array, DataType, Graph, Layer, Quantization, Tensor
+from nndump.core import Array, DataType, FloatArray, Graph, Layer, Quantization, Tensor
 from nndump.core.ops import spec
+from nndump.replay.executor import Kernel, correct
 
 # For each order of axes in the graph model, those that other frameworks use.
 _CONFUSED_WITH = {"OHWI": ("OIHW", "HWIO", "IHWO"), "1HWC": ("1CHW",), "OI": ("IO",)}
+
+_EACH_FILTER = 64  # With more filters than this, a dead one is left to the fit.
+_EACH_TAP = 9
+_LANES = (4, 8, 16)
 
 Edit = Callable[[Tensor], Tensor]
 
@@ -146,46 +151,82 @@ def _edited(layer: Layer, edit: Edit, *names: str) -> Layer:
     return replace(layer, weights={**layer.weights, **edited})
 
 
-def _stored_as(layer: Layer, data: Array) -> Layer:
-    return _edited(layer, lambda weights: Tensor(data, weights.info), "weights")
+def _on_weights(edit: Edit) -> Kernel:
+    """The edit is made at each run, since a copy of the weights for every fault would not fit in memory."""
+
+    def kernel(layer: Layer, inputs: list[FloatArray]) -> tuple[FloatArray, ...]:
+        return correct(_edited(layer, edit, "weights"), inputs)
+
+    return kernel
+
+
+def _rearranged(change: Callable[[Array], Array]) -> Edit:
+    return lambda tensor: Tensor(change(tensor.data).astype(tensor.data.dtype).reshape(tensor.shape), tensor.info)
+
+
+def _left_out(*index: object) -> Kernel:
+    """The weights at this index count for nothing."""
+
+    def edit(weights: Tensor) -> Tensor:
+        data, quantization = weights.data.copy(), weights.info.quantization
+        data[index] = np.clip(quantization.zero_point, *weights.dtype.limits) if quantization else 0  # type: ignore[index]
+        return Tensor(data, weights.info)
+
+    return _on_weights(edit)
+
+
+def _weights(layer: Layer) -> Tensor | None:
+    """Of a layer that sums products, if they are constant."""
+    weights, axes = layer.weights.get("weights"), spec(layer).weight_axes
+    return weights if weights and axes and len(axes) == len(weights.shape) else None
 
 
 def _weight_quantization(layer: Layer) -> Quantization | None:
-    return layer.weights["weights"].info.quantization if "weights" in layer.weights else None
+    return weights.info.quantization if (weights := _weights(layer)) else None
 
 
 def misread_weights(layer: Layer, odds: Odds) -> Iterator[Fault]:
-    """Up to these odds, since each is a copy of the weights."""
-    weights, axes = layer.weights.get("weights"), spec(layer).weight_axes
-    if weights is None or axes is None or len(axes) != len(weights.shape):
+    """Up to these odds, since each takes a pass over the weights to tell from the others."""
+    if not (weights := _weights(layer)):
         return
-    tried = [weights]
-    known = misreadings(weights.shape, axes, "weight", spec(layer).channel_axis)
+    tried = {(weights.info, hash(weights.data.tobytes()))}
+    known = misreadings(weights.shape, spec(layer).weight_axes or "", "weight", spec(layer).channel_axis)
     for misreading in sorted((one for one in known if one.odds <= odds), key=lambda one: one.odds):
         wrong = misreading.apply(weights)
-        if any(wrong.info == earlier.info and np.array_equal(wrong.data, earlier.data) for earlier in tried):
+        if (content := (wrong.info, hash(wrong.data.tobytes()))) in tried:
             continue
-        tried.append(wrong)
+        tried.add(content)
         fault = partial(Fault, cause=misreading.cause, evidence=misreading.when_run, odds=misreading.odds)
         if misreading.of_scales:
             yield from _with_and_without_bias(fault, misreading.kind, layer, misreading.apply)
         else:
-            yield fault(misreading.kind, layer=replace(layer, weights={**layer.weights, "weights": wrong}))
+            yield fault(misreading.kind, layer=layer, kernel=_on_weights(misreading.apply))
 
 
 def _with_and_without_bias(fault: partial[Fault], kind: str, layer: Layer, edit: Edit) -> Iterator[Fault]:
     """An integer kernel scales the sum with the bias in it; a kernel that dequantizes first need not."""
-    yield fault(kind, layer=_edited(layer, edit, "weights", "bias"))
+    # The stand-in has the wrong scales, for the backend's rounding to go by. A copy keeps their real values off it.
+    kernel = _on_weights(lambda weights: Tensor(weights.data, weights.info))
+    yield fault(kind, layer=_edited(layer, edit, "weights", "bias"), kernel=kernel)
     if "bias" in layer.weights:
-        yield fault(f"{kind}_bias_kept", layer=_edited(layer, edit, "weights"))
+        yield fault(f"{kind}_bias_kept", layer=_edited(layer, edit, "weights"), kernel=kernel)
 
 
-def first_scale_only(layer: Layer, graph: Graph) -> Iterator[Fault]:
-    if (quantization := _weight_quantization(layer)) and len(set(quantization.scales)) > 1:
-        evidence = f"the first weight scale is used for all {len(quantization.scales)} channels"
-        fault = partial(Fault, cause=Cause.QUANTIZATION, evidence=evidence)
-        repeated = partial(_with_scales, lambda scales: scales[:1] * len(scales))
-        yield from _with_and_without_bias(fault, "first_scale", layer, repeated)
+def too_few_scales(layer: Layer, graph: Graph) -> Iterator[Fault]:
+    if not (quantization := _weight_quantization(layer)) or len(set(quantization.scales)) == 1:
+        return
+    channels = len(quantization.scales)
+    for used in (number for number in (1, *_LANES) if number < channels):
+        which = f"first {used} weight scales are" if used > 1 else "first weight scale is"
+        evidence = f"the {which} used for all {channels} channels"
+        odds = Odds.RARE if used > 1 else Odds.COMMON
+        fault = partial(Fault, cause=Cause.QUANTIZATION, evidence=evidence, odds=odds)
+        repeated = partial(_with_scales, partial(_repeating, used))
+        yield from _with_and_without_bias(fault, f"first_{used}_scales" if used > 1 else "first_scale", layer, repeated)
+
+
+def _repeating(used: int, scales: tuple[float, ...]) -> tuple[float, ...]:
+    return tuple(scales[channel % used] for channel in range(len(scales)))
 
 
 def wrong_weight_zero_point(layer: Layer, graph: Graph) -> Iterator[Fault]:
@@ -197,41 +238,98 @@ def wrong_weight_zero_point(layer: Layer, graph: Graph) -> Iterator[Fault]:
         if zero_point == right or not dtype.limits[0] <= zero_point <= dtype.limits[1]:
             return None
         evidence = f"weight zero point {right} is " + (f"taken as {zero_point}" if zero_point else "ignored")
-        wrong = _edited(layer, partial(_requantized, lambda old: replace(old, zero_point=zero_point)), "weights")
+        kernel = _on_weights(partial(_requantized, lambda old: replace(old, zero_point=zero_point)))
         kind = "weight_zero_point" if zero_point else "weight_zero_point_ignored"
         return Fault(
             kind,
             Cause.QUANTIZATION,
             evidence,
-            wrong,
-            values=(zero_point,),
-            odds=odds,
-            nudge=lambda step: using(zero_point + step),
+            layer,
+            kernel,
+            (zero_point,),
+            odds,
+            lambda by: using(zero_point + by, odds),
         )
 
     # Starting points, from which the search fits the value.
     symmetric = dtype is not DataType.QASYMM_U8 and right == 0
-    starts = dict.fromkeys((0, 128, *(right + distance for distance in (2, -2, 6, -6, 18, -18))))
+    starts = dict.fromkeys((0, 128, right + 4, right - 4))
     yield from filter(None, (using(start, Odds.RARE if symmetric else Odds.COMMON) for start in starts))
 
 
-def dropped_bias(layer: Layer, graph: Graph) -> Iterator[Fault]:
-    if "bias" in layer.weights:
-        rest = {name: tensor for name, tensor in layer.weights.items() if name != "bias"}
-        yield Fault("bias_dropped", Cause.WEIGHTS, "the bias is dropped", replace(layer, weights=rest))
-
-
-def skipped_tail(layer: Layer, graph: Graph) -> Iterator[Fault]:
-    """A vector loop that forgets the input channels after its last whole block, or stops one short."""
-    if "weights" not in layer.weights or spec(layer).weight_axes not in ("OHWI", "OI"):
+def wrong_bias(layer: Layer, graph: Graph) -> Iterator[Fault]:
+    if "bias" not in layer.weights or not layer.weights["bias"].data.size:
         return
-    weights, quantization = layer.weights["weights"], _weight_quantization(layer)
-    channels = weights.shape[-1]
-    for left in sorted({1, channels % 4, channels % 8, channels % 16} - {0, channels}):
-        data = weights.data.copy()
-        data[..., -left:] = np.clip(quantization.zero_point, *weights.dtype.limits) if quantization else 0
-        evidence = f"the sum leaves out the last {left} of {channels} input channels"
-        yield Fault("sum_cut_short", Cause.WEIGHTS, evidence, _stored_as(layer, data), values=(left,), odds=Odds.RARE)
+    rest = {name: tensor for name, tensor in layer.weights.items() if name != "bias"}
+    yield Fault("bias_dropped", Cause.WEIGHTS, "the bias is dropped", replace(layer, weights=rest))
+    changes: dict[str, Callable[[Array], Array]] = {
+        "is added twice": lambda bias: 2 * bias,
+        "is subtracted": np.negative,
+        "is in reverse channel order": np.flip,
+        "is that of the next channel": partial(np.roll, shift=-1),
+        "is that of the channel before": partial(np.roll, shift=1),
+        "of the first channel is used for all": lambda bias: np.full_like(bias, bias.flat[0]),
+        "of the first 4 channels is used for all": lambda bias: np.resize(bias.ravel()[:4], bias.size),
+    }
+    if layer.weights["bias"].dtype is DataType.SIGNED32:
+        changes["is cut to 16 bits"] = lambda bias: bias.astype(np.int16)
+        changes["saturates at 16 bits"] = lambda bias: bias.clip(*DataType.QSYMM_S16.limits)
+    for words, change in changes.items():
+        wrong = _edited(layer, _rearranged(change), "bias")
+        yield Fault(f"bias {words}", Cause.WEIGHTS, f"the bias {words}", wrong, odds=Odds.RARE)
 
 
-FAULTS = (dropped_bias, first_scale_only, wrong_weight_zero_point, skipped_tail)
+def short_sum(layer: Layer, graph: Graph) -> Iterator[Fault]:
+    """A loop that forgets what follows its last whole vector, stops one short, or makes only one turn."""
+    if not (weights := _weights(layer)):
+        return
+    fault = partial(Fault, cause=Cause.WEIGHTS, layer=layer, odds=Odds.RARE)
+    if spec(layer).channel_axis == 0:
+        channels = weights.shape[-1]
+        tails = {1, channels // 2, *(channels % lanes for lanes in _LANES), *(channels - lanes for lanes in _LANES)}
+        for left in sorted(left for left in tails if 0 < left < channels):
+            evidence = f"the sum leaves out the last {left} of {channels} input channels"
+            yield fault("sum_cut_short", evidence=evidence, kernel=_left_out(..., slice(-left, None)), values=(left,))
+        yield fault("sum_starts_late", evidence="the sum leaves out the first input channel", kernel=_left_out(..., 0))
+    if len(weights.shape) != 4 or (taps := weights.shape[1] * weights.shape[2]) == 1:
+        return
+    everything = slice(None)
+    for end, place in (("first", 0), ("last", -1)):
+        for line, index in (("row", (place,)), ("column", (everything, place))):
+            evidence = f"the sum leaves out the kernel's {end} {line}"
+            yield fault(f"{end}_{line}_left_out", evidence=evidence, kernel=_left_out(everything, *index))
+    for tap in range(taps) if taps <= _EACH_TAP else (0, taps // 2, taps - 1):
+        row, column = divmod(tap, weights.shape[2])
+        evidence = f"the sum leaves out the kernel's tap at row {row}, column {column}"
+        yield fault("tap_left_out", evidence=evidence, kernel=_left_out(everything, row, column), values=(tap,))
+
+
+def dead_filter(layer: Layer, graph: Graph) -> Iterator[Fault]:
+    if not (weights := _weights(layer)):
+        return
+    axis = spec(layer).channel_axis
+    for channel in range(weights.shape[axis]) if weights.shape[axis] <= _EACH_FILTER else ():
+        kernel = _left_out(*[slice(None)] * axis, channel)
+        evidence = f"the weights of output channel {channel} count as zero"
+        yield Fault("dead_filter", Cause.WEIGHTS, evidence, layer, kernel, (channel,), Odds.RARE)
+
+
+def wrong_grouping(layer: Layer, graph: Graph) -> Iterator[Fault]:
+    """A depthwise convolution's output channel c * M + m reads input channel c."""
+    weights, shape = _weights(layer), graph.info(layer.inputs[0]).known_shape
+    if not weights or layer.type != "DepthwiseConvolution2d" or not shape or len(shape) != 4:
+        return
+    channels = shape[1 if layer.params["layout"] == "NCHW" else 3]
+    if 1 < channels < weights.shape[3]:
+        for kind, split in (("multiplier_first", (-1, channels)), ("multiplier_last", (channels, -1))):
+            edit = _rearranged(partial(_regrouped, split))
+            evidence = "the depth multiplier and the input channels are exchanged in the weights"
+            yield Fault(kind, Cause.WEIGHT_LAYOUT, evidence, layer, _on_weights(edit), odds=Odds.RARE)
+
+
+def _regrouped(split: tuple[int, int], data: Array) -> Array:
+    return data.reshape(*data.shape[:3], *split).swapaxes(3, 4)
+
+
+FAULTS = (wrong_bias, too_few_scales, wrong_weight_zero_point)
+RARE_FAULTS = (short_sum, dead_filter, wrong_grouping)

@@ -1,5 +1,6 @@
 """From a segment whose values are wrong to findings."""
 
+import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 
@@ -7,9 +8,11 @@ import numpy as np
 
 from nndump.analysis import thresholds
 from nndump.analysis.evidence import Cause, FaultId, Finding, LayerRef, Site, culprit, remark
-from nndump.analysis.faults.fault import Fault
+from nndump.analysis.faults.fault import Fault, Odds
+from nndump.analysis.locate.guesses import Guess
 from nndump.analysis.locate.non_finite import with_overflow
-from nndump.analysis.locate.search import Budget, Guess, Search, Searched, worth_a_search
+from nndump.analysis.locate.patterns import pattern_cause, wrong_part
+from nndump.analysis.locate.search import Budget, Search, Searched, worth_a_search
 from nndump.analysis.locate.trial import Trial
 from nndump.analysis.tensors.causes import explain
 from nndump.analysis.tensors.values import describe_non_finite, non_finite_fault
@@ -18,6 +21,7 @@ from nndump.core.wording import count
 
 # No mistake in a layer's arithmetic gives these, so they need no search.
 _CONCLUSIVE = {Cause.UNWRITTEN, Cause.LAYOUT}
+_OF_A_COPY = {*_CONCLUSIVE, Cause.CHANNEL_ORDER, Cause.SHIFT}
 
 
 def explain_failure(trials: Sequence[Trial], budget: Budget) -> tuple[list[Finding], list[Problem]]:
@@ -30,14 +34,14 @@ def explain_failure(trials: Sequence[Trial], budget: Budget) -> tuple[list[Findi
     if not sole and all(finding and finding.cause in _CONCLUSIVE for finding in seen):
         return [finding for finding in seen if finding], []
 
-    searched = Search(trials, budget.faults_for(trials[0]), budget.progress).run(outside_band=True)
+    searched = Search(trials, budget).outside_band(fit=not all(seen))
     warnings = []
-    if searched.untried:
+    if searched.untried and not searched.fits:
         warnings.append(
             remark(f"the search left {count(searched.untried, 'mistake')} untried; raise --budget to try them.")
         )
-    if searched.fits and (searched.sure or not all(seen)):
-        return _from_search(trials, searched), warnings
+    if searched.fits and not (all(seen) and _may_be_the_handover(trials[0], searched)):
+        return _from_search(trials, searched), [*warnings, *_lookalikes(trials[0], searched)]
     findings = [finding for finding in seen if finding]
     if len(findings) < len(seen):
         port = wrong[seen.index(None)]
@@ -50,14 +54,48 @@ def find_hidden_fault(trials: Sequence[Trial], budget: Budget) -> list[Finding]:
     """A fault small enough to stay inside the band is still a fault, if undoing it removes nearly all the error."""
     if not worth_a_search(trials[0]):
         return []
-    searched = Search(trials, budget.faults_for(trials[0]), budget.progress).run(outside_band=False)
+    searched = Search(trials, budget).inside_band(widely=bool(trials[0].large))
     return _from_search(trials, searched) if searched.sure else []
+
+
+def _may_be_the_handover(trial: Trial, searched: Searched) -> bool:
+    """For a cause that shows in the output itself. The last layers may do that, but so may whoever copies it."""
+    best = searched.fits[0]
+    return not searched.sure or (best.odds is not Odds.COMMON and all(_is_last(trial, one) for one in best.faults))
+
+
+def _is_last(trial: Trial, fault: Fault) -> bool:
+    """No weights come after it, so it shows in the output much as it is."""
+    graph, own = trial.segment.graph, fault.layer.id
+    return not trial.segment.sole_layer and not any(graph[later].weights for later in graph.downstream(own) - {own})
+
+
+def _lookalikes(trial: Trial, searched: Searched) -> list[Problem]:
+    """A blame that rests on the odds, and not on the values, says so."""
+    places = {_place(trial, guess) for guess in searched.fits}
+    others = [guess for guess in searched.rarer if _place(trial, guess) not in places and len(guess.faults) == 1]
+    if not others or len(places) > 1 or not searched.sure or trial.segment.sole_layer:
+        return []
+    fault = others[0].faults[0]
+    return [remark(f"a rarer mistake would give the same output: in {_blamed(trial, fault).label}, {fault.evidence}.")]
+
+
+def _blamed(trial: Trial, fault: Fault) -> Layer:
+    """Where a layer is known to have been folded into another, that one ran it."""
+    segment, layer = trial.segment, trial.segment.graph[fault.layer.id]
+    while (layer.fused or layer.type != "Pad" or segment.sole_layer) and (reader := segment.folded_into(layer)):
+        layer = reader
+    return layer
+
+
+def _place(trial: Trial, guess: Guess) -> frozenset[int]:
+    return frozenset(_blamed(trial, fault).id for fault in guess.faults)
 
 
 def _from_search(trials: Sequence[Trial], searched: Searched) -> list[Finding]:
     searched = _first_overflow(trials[0].segment.graph, searched)
     best = _findings_of(trials, searched.fits[0])
-    places = {frozenset(fault.layer.id for fault in guess.faults) for guess in searched.fits}
+    places = {_place(trials[0], guess) for guess in searched.fits}
     if len(places) == 1 and (searched.sure or trials[0].segment.sole_layer):
         return best
     certain = frozenset.intersection(*places) if searched.sure else frozenset()
@@ -91,6 +129,7 @@ def _layer_id(finding: Finding) -> int | None:
 
 
 def _findings_of(trials: Sequence[Trial], guess: Guess) -> list[Finding]:
+    trials = guess.on(trials)
     first = trials[0]
     port = max(zip(first.targets, first.own_errors, strict=True), key=lambda pair: pair[1].max(initial=0.0))[0]
 
@@ -98,7 +137,10 @@ def _findings_of(trials: Sequence[Trial], guess: Guess) -> list[Finding]:
         return [trial.errors(trial.predict(faults) or trial.expected)[trial.targets.index(port)] for trial in trials]
 
     def finding(fault: Fault) -> Finding:
-        found = _at(Finding(fault.cause, fault.evidence, fault=fault.id), first.segment.graph[fault.layer.id])
+        found = Finding(fault.cause, fault.evidence, fault=fault.id)
+        # Beside another fault, a cause in the output's own values does not show, and the search finds it instead.
+        is_handover = len(guess.faults) > 1 and fault.cause in _OF_A_COPY and _is_last(first, fault)
+        found = found if is_handover else _at(found, _blamed(first, fault))
         return _sized(found, trials, port, left([fault]))
 
     return shared_error(list(map(finding, guess.faults)), lambda: left(guess.faults), first.info(port).step)
@@ -142,9 +184,17 @@ def _unexplained(trials: Sequence[Trial], port: Port, searched: Searched) -> Fin
         return Finding(Cause.KERNEL if first.segment.sole_layer else Cause.UNKNOWN, words)
     tried = f", and none of {count(searched.tried, 'known mistake')} reproduces it" if searched.tried > 1 else ""
     if sole := first.segment.sole_layer:
+        if pointed_to := pattern_cause(trials, port):
+            return _sized(pointed_to, trials, port)
         output = "its output" if port.layer == sole.id else "its output, with the layers that are fused to it,"
-        return _sized(Finding(Cause.KERNEL, f"{output} does not follow from its inputs{tried}"), trials, port)
-    return _sized(Finding(Cause.UNKNOWN, f"the output does not follow from the network{tried}"), trials, port)
+        evidence = f"{output} does not follow from its inputs{tried}{wrong_part(trials, port)}"
+        return _sized(Finding(Cause.KERNEL, evidence), trials, port)
+    evidence = f"the output does not follow from the network{tried}{wrong_part(trials, port)}"
+    if searched.nearest and len(searched.nearest[0].faults) == 1:
+        (fault,), left = searched.nearest[0].faults, math.ceil(100 * searched.nearest[1])
+        nearest = f"in {_blamed(first, fault).label}, {fault.evidence}"
+        evidence += f"; the nearest leaves {left}% of the squared error: {nearest}"
+    return _sized(Finding(Cause.UNKNOWN, evidence), trials, port)
 
 
 def _in_output(finding: Finding, trial: Trial, port: Port) -> Finding:
@@ -161,6 +211,8 @@ def _at(finding: Finding, layer: Layer) -> Finding:
 
 def _sized(finding: Finding, trials: Sequence[Trial], port: Port, left: Sequence[FloatArray] = ()) -> Finding:
     """With the largest error of one tensor, as it is and with the cause undone."""
+    if not trials[0].yardsticks[port].is_difference:
+        return finding
     before = [trial.own_errors[trial.targets.index(port)] for trial in trials]
     site = Site(layer=trials[0].segment.graph[port.layer], slot=port.slot)
     return with_errors(replace(finding, error_in=site), before, left, trials[0].info(port).step)

@@ -1,46 +1,55 @@
-"""Tries known faults on each layer of a segment, to find the one that reproduces the device's values."""
+"""Tries faults on the layers of a segment, to find the one that reproduces the device's values."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-
-import numpy as np
+from dataclasses import dataclass, replace
 
 from nndump.analysis import thresholds
-from nndump.analysis.evidence import FaultId
 from nndump.analysis.faults import faults_of
 from nndump.analysis.faults.fault import Fault, Odds
+from nndump.analysis.locate.fitting import fitted_faults
+from nndump.analysis.locate.guesses import Balance, Guess, by_error, is_exact
+from nndump.analysis.locate.ranking import Linearized, Option, rank, together
 from nndump.analysis.locate.trial import Trial
-from nndump.core import DataType, FloatArray, Port, Progress, TensorInfo, no_progress
+from nndump.core import DataType, Layer, Port, Progress, TensorInfo, no_progress
 from nndump.core.ops import sum_length
 from nndump.replay.rounding import rms
 
 # In multiply-adds, of which a desktop core replays about 10 billion a second.
 _ELEMENT, _LAYER = 200, 1_000_000
-_DEFAULT_WORK = 1.5e12
-_FEWEST, _MOST = 300, 2000
+_REPLAY_WORK, _RANKING_WORK = 8e10, 6e10  # For each round.
+_FEWEST = 24  # Faults that are ranked in a layer, and replayed in a round, whatever they cost.
 
 _SHORTLIST = 12  # Screened on one request, this many go on to the others.
-_FITTED = 4  # And this many have their number fitted.
-_NON_FINITE = 1e12
+_NUDGED = 4  # And this many have their whole number fitted.
+_FITTED = (3, 16)  # Families of faults that are fitted, in a large segment and in a small one.
 
 
 @dataclass(frozen=True)
 class Budget:
     """How much searching to do. Work is counted, not timed, so that every machine gives the same answer."""
 
-    faults: int | None = None  # The most faults to try on one segment; by default, by the segment's size.
+    faults: int | None = None  # The most faults to replay on one segment; by default, by the segment's size.
     progress: Progress = no_progress
 
-    def faults_for(self, trial: Trial) -> int:
-        return min(max(int(_DEFAULT_WORK / _work(trial)), _FEWEST), _MOST) if self.faults is None else self.faults
+
+@dataclass(frozen=True)
+class Searched:
+    fits: tuple[Guess, ...] = ()  # Best first. More than one means that the data cannot tell them apart.
+    sure: bool = False  # They explain too much for chance.
+    tried: int = 0
+    untried: int = 0  # Those that the budget left without a replay.
+    rarer: tuple[Guess, ...] = ()  # They fit as well, and lost only by their odds.
+    nearest: tuple[Guess, float] | None = None  # If none fits, one that helps, with the share of the error it leaves.
 
 
 def worth_a_search(trial: Trial) -> bool:
-    """Whether an error inside the band is large enough that a small fault may hide in it."""
-    cheap = _work(trial) * len(trial.layers) < thresholds.CHEAP_SEARCH
-    least = thresholds.HIDDEN_IF_CHEAP if cheap else thresholds.HIDDEN_IF_COSTLY
+    """Whether an error inside the band may hide a small fault."""
+    is_small = _is_small(trial)
+    if is_small and is_exact(trial):
+        return True
+    least = thresholds.HIDDEN_IF_CHEAP if is_small else thresholds.HIDDEN_IF_COSTLY
     return any(
         _is_coarse(trial.info(port)) and rms(error) > least * trial.band.typical(index)
         for index, (port, error) in enumerate(zip(trial.targets, trial.own_errors, strict=True))
@@ -51,160 +60,201 @@ def _is_coarse(info: TensorInfo) -> bool:
     return bool(info.quantization) or info.dtype is DataType.FLOAT16
 
 
-def _work(trial: Trial) -> int:
-    values, work = trial.baseline.values, 1
-    for layer in trial.layers:
-        if layer.inputs and Port(layer.id) in values:
-            terms = sum_length(layer, [values[port] for port in layer.inputs])
-            work += _LAYER + values[Port(layer.id)].size * (terms + _ELEMENT)
+def _is_small(trial: Trial) -> bool:
+    return sum(_work(trial).values()) * len(trial.layers) < thresholds.CHEAP_SEARCH
+
+
+def _work(trial: Trial) -> dict[int, int]:
+    """Of each layer that replay ran, by its id."""
+    values, work = trial.baseline.values, {}
+    for layer in (layer for layer in trial.layers if Port(layer.id) in values):
+        terms = sum_length(layer, [values[port] for port in layer.inputs]) if layer.inputs else 0
+        work[layer.id] = _LAYER + values[Port(layer.id)].size * (terms + _ELEMENT)
     return work
 
 
-@dataclass(frozen=True, eq=False)
-class Guess:
-    """Some faults, and how far the device is from a backend that makes them. Errors are in units of the noise."""
-
-    faults: tuple[Fault, ...]
-    energy: float  # The sum of squared errors.
-    spread: float  # How many elements carry that sum.
-    surprise: float  # How unlikely, as a log, a guess is to remove every error of a quantized tensor by chance.
-
-
-@dataclass(frozen=True)
-class Searched:
-    fits: tuple[Guess, ...] = ()  # Best first. More than one means that the data cannot tell them apart.
-    sure: bool = False  # They explain too much for chance.
-    tried: int = 0
-    untried: int = 0
-
-
-@dataclass
 class Search:
-    """A search over the same segment in a few requests, the most telling first."""
+    """Over the same segment in a few requests, the most telling first. It goes in rounds, the likelier faults first."""
 
-    trials: Sequence[Trial]
-    budget: int
-    progress: Progress
-    _tried: int = field(default=0, init=False)
-    _untried: int = field(default=0, init=False)
+    def __init__(self, trials: Sequence[Trial], budget: Budget) -> None:
+        self._trials, self._budget, self._balance = trials, budget, Balance(trials)
+        self._work, self._is_small = _work(trials[0]), _is_small(trials[0])
+        self._work_from, total = {}, 0
+        for layer_id, work in reversed(self._work.items()):
+            self._work_from[layer_id] = total = total + work
+        self._ranked: dict[Odds, list[Option]] = {}
+        self._replayed = self._untried = 0
 
-    def __post_init__(self) -> None:
-        first = self.trials[0]
-        self._scales: dict[Port, float] = {}
-        grains = []
-        for index, port in enumerate(first.targets):
-            floor = rms(np.atleast_1d(first.band.floors[index]))
-            self._scales[port] = first.band.typical(index) + thresholds.FLOOR_SHARE * floor or 1.0
-            grains.append((floor / self._scales[port]) ** 2 or 1.0)
-        self._grain = thresholds.EXACT_GRAIN * min(grains)
+    def outside_band(self, *, fit: bool) -> Searched:
+        """For values that are known to be wrong. `fit`: try fitted faults too."""
+        guesses: list[Guess] = []
+        for odds in tuple(Odds) if self._trials[0].segment.sole_layer else (Odds.COMMON, Odds.RARE):
+            guesses = self._balance.likeliest([*guesses, *self._round(self._options(odds))])
+            if self._is_settled(guesses, odds, thresholds.SURE):
+                return self._result(guesses, thresholds.SURE)
+        if fit and not self._is_spent:
+            guesses = self._balance.likeliest([*guesses, *self._fitted()])
+        if guesses and not self._balance.fits(guesses[0]):
+            guesses = self._with_second_fault(guesses) or guesses
+        return self._result(guesses, thresholds.SURE)
 
-    def run(self, *, outside_band: bool) -> Searched:
-        graph = self.trials[0].segment.graph
-        layers = [layer for layer in self.trials[0].layers if Port(layer.id) in self.trials[0].baseline.values]
-        known = faults_of(layers, graph, Odds.REMOTE if self.trials[0].segment.sole_layer else Odds.RARE)
-        common = [(fault,) for fault in known if fault.odds is Odds.COMMON]
-        healthy = self._guess((), self.trials)
-        assert healthy is not None
+    def inside_band(self, *, widely: bool) -> Searched:
+        """For values that rounding could explain. There a rare fault must reproduce them exactly, unless `widely`."""
+        margin = thresholds.SURE_INSIDE_BAND
+        if self._is_small and any(self._balance.exact_matches([()])):
+            return Searched()
+        guesses = self._balance.likeliest(self._round(self._options(Odds.COMMON)))
+        is_promising = bool(guesses) and self._beyond_chance(guesses[0]) >= margin
+        may_match = self._is_small and is_exact(self._trials[0])
+        if (widely or may_match or is_promising) and not self._is_settled(guesses, Odds.COMMON, margin):
+            rare = self._round(self._options(Odds.RARE))
+            if widely or is_promising or any(not guess.energy for guess in rare):
+                guesses = self._balance.likeliest([*guesses, *rare])
+        is_proof = may_match and bool(guesses) and not guesses[0].energy
+        return self._result(guesses, thresholds.SURE_IF_EXACT if is_proof else margin)
 
-        guesses = self._round(common)
-        if outside_band and not (self._fits(guesses) and self._beyond_chance(healthy, guesses[0], thresholds.SURE)):
-            guesses = _ranked(
-                guesses + self._round([*_everywhere(known), *((m,) for m in known if m.odds is not Odds.COMMON)])
-            )
-        if (
-            outside_band
-            and not self._fits(guesses)
-            and guesses
-            and self._evidence(healthy, guesses[0]) > thresholds.RIVAL
-        ):
-            # The best guess helps but leaves something, which may be a second fault.
-            healthy, taken = guesses[0], {fault.layer.id for fault in guesses[0].faults}
-            guesses = self._round([(*healthy.faults, *more) for more in common if more[0].layer.id not in taken])
-        if not self._fits(guesses):
-            return Searched(tried=self._tried, untried=self._untried)
-        sure = self._beyond_chance(
-            healthy, guesses[0], thresholds.SURE if outside_band else thresholds.SURE_INSIDE_BAND
-        )
-        rivals = tuple(guess for guess in guesses if self._evidence(guess, guesses[0]) < thresholds.RIVAL)
-        return Searched(rivals, sure, self._tried, self._untried)
+    def _is_settled(self, guesses: Sequence[Guess], odds: Odds, margin: float) -> bool:
+        """A common fault that fits only just may be imitating a rare one, so where it is cheap those are tried too."""
+        if odds is Odds.COMMON and self._is_small:
+            margin += thresholds.BEYOND_IMITATION
+        return bool(guesses) and self._beyond_chance(guesses[0]) >= margin and self._balance.fits(guesses[0])
 
-    def _round(self, options: Sequence[tuple[Fault, ...]]) -> list[Guess]:
+    def _result(self, guesses: Sequence[Guess], margin: float) -> Searched:
+        balance, searched = self._balance, Searched(tried=self._chances(Odds.REMOTE), untried=self._untried)
+        if not guesses:
+            return searched
+        best = guesses[0]
+        sure = self._beyond_chance(best) >= margin
+        if not balance.fits(best):
+            left = best.energy / balance.healthy.energy
+            return replace(searched, nearest=(best, left) if sure and left < thresholds.NEAR else None)
+        rivals = balance.rivals(guesses)
+        rarer = [guess for guess in guesses if guess not in rivals and balance.evidence(guess, best) < thresholds.RIVAL]
+        return replace(searched, fits=tuple(map(balance.pared, rivals)), sure=sure, rarer=tuple(rarer))
+
+    def _chances(self, odds: Odds) -> int:
+        return sum(len(options) for each, options in self._ranked.items() if each <= odds)
+
+    def _beyond_chance(self, guess: Guess) -> float:
+        """By how much it explains more than the best of so many would by chance."""
+        kinds = {fault.kind: fault.odds for fault in guess.faults}
+        return self._balance.explained(guess) - sum(math.log(self._chances(odds) or 1) for odds in kinds.values())
+
+    @property
+    def _is_spent(self) -> bool:
+        return self._budget.faults is not None and self._replayed >= self._budget.faults
+
+    def _options(self, odds: Odds, given: tuple[Fault, ...] = ()) -> list[Option]:
+        """The faults with these odds that may come on top of the given ones, the most promising first."""
+        graph, taken = self._trials[0].segment.graph, {fault.layer.id for fault in given}
+        done = {layer_id: index for index, layer_id in enumerate(self._work_from)}
+
+        def catalogue(layer: Layer, is_narrow: bool) -> Sequence[Fault]:
+            self._budget.progress("Ranking mistakes", done[layer.id], len(done))
+            if layer.id in taken:
+                return ()
+            if self._is_small or self._budget.faults:
+                return faults_of(layer, graph, odds)
+            faults = faults_of(layer, graph, odds, only_sporadic=is_narrow)
+            affordable = max(int(_RANKING_WORK / len(done) / self._work[layer.id]), _FEWEST)
+            self._untried += len(faults[affordable:])
+            return faults[:affordable]
+
+        if self._is_spent:
+            self._untried += sum(len(faults_of(graph[layer_id], graph, odds)) for layer_id in done)
+            return []
+        options = rank(Linearized(self._trials[0], self._balance.noise, given), catalogue)
+        if not given:
+            self._ranked[odds] = options
+        if not given and odds is Odds.RARE:
+            options = [*options, *_everywhere([*self._ranked[Odds.COMMON], *options])]
+        ordered = sorted(options, key=lambda option: -option.promise)
+        return [Option((*given, *option.faults), option.effect) for option in ordered]
+
+    def _round(self, options: Sequence[Option]) -> list[Guess]:
         """The best of these options, judged on every request."""
-        screened, reserve = [], min(self.budget // 10, 20 * _FITTED)
-        for done, faults in enumerate(options):
-            if self._tried >= self.budget - reserve:
-                self._untried += len(options) - done
-                break
-            self.progress("Trying known mistakes", done, len(options))
-            if guess := self._screen(faults):
-                screened.append(guess)
-        screened = _ranked(screened)
+        screened = by_error(self._screened(options))
         starts = {(last.layer.id, last.kind): guess for guess in screened[::-1] if (last := guess.faults[-1]).nudge}
-        fitted = [self._fit(guess) for guess in _ranked(starts.values())[:_FITTED]]
-        shortlist = {_identity(guess): guess for guess in _ranked(fitted + screened)[:_SHORTLIST]}
-        return _ranked(filter(None, (self._guess(guess.faults, self.trials) for guess in shortlist.values())))
+        nudged = [self._nudged(guess) for guess in by_error(starts.values())[:_NUDGED] if self._helps(guess)]
+        distinct = {guess.id: guess for guess in by_error(nudged + screened)}
+        shortlist = list(distinct.values())[:_SHORTLIST]
+        near = [guess.faults for guess in shortlist if self._balance.is_near_noise(guess)]
+        if near and not self._is_small:
+            shortlist = shortlist[: len(near)]  # The others are no rivals.
+        guesses = shortlist
+        if list(self._trials) != [self._balance.screen]:
+            guesses = list(filter(None, (self._balance.weigh(guess.faults) for guess in shortlist)))
+        if self._is_small and all(guess.energy for guess in guesses):
+            guesses += self._balance.exact_matches(near)
+        return guesses
+
+    def _screened(self, options: Sequence[Option]) -> Iterator[Guess]:
+        """Once one all but fits, only those that are like it can be its rivals."""
+        found: Option | None = None
+        spent, healthy = 0, self._balance.healthy_at_first
+        enough = thresholds.BEYOND_IMITATION if self._is_small else math.log(len(options) or 1)
+        for done, option in enumerate(options):
+            if found and not option.resembles(found):
+                continue
+            if self._is_spent or (self._budget.faults is None and spent > _REPLAY_WORK and done >= _FEWEST):
+                self._untried += 0 if found else len(options) - done
+                return
+            self._budget.progress("Trying mistakes", done, len(options))
+            spent += max(self._work_from[fault.layer.id] for fault in option.faults)
+            if guess := self._screen(option.faults):
+                yield guess
+                if not found and self._balance.is_near_noise(guess) and self._balance.evidence(healthy, guess) > enough:
+                    found = option
 
     def _screen(self, faults: tuple[Fault, ...]) -> Guess | None:
-        guess = self._guess(faults, self.trials[:1])
-        self._tried += guess is not None
+        guess = self._balance.weigh(faults, [self._balance.screen])
+        self._replayed += guess is not None
         return guess
 
-    def _fit(self, best: Guess) -> Guess:
+    def _helps(self, screened: Guess) -> bool:
+        return self._is_small or screened.energy < self._balance.healthy_at_first.energy
+
+    def _nudged(self, best: Guess) -> Guess:
         """Move the last fault's number for as long as the error falls."""
         step = 8
-        while step and self._tried < self.budget:
+        while step and not self._is_spent:
             *others, last = best.faults
             moved = [last.nudge(sign * step) for sign in (1, -1) if last.nudge]
             nearby = filter(None, (self._screen((*others, fault)) for fault in moved if fault))
-            better = _ranked([best, *nearby])[0]
+            better = by_error([best, *nearby])[0]
             best, step = better, step // 2 if better is best else step
         return best
 
-    def _guess(self, faults: tuple[Fault, ...], trials: Sequence[Trial]) -> Guess | None:
-        """None if the faults change nothing."""
-        predictions = [trial.predict(faults) for trial in trials]
-        if faults and not any(predictions):
-            return None
-        energy = fourth = surprise = 0.0
-        for trial, predicted in zip(trials, predictions, strict=True):
-            for port, error in zip(trial.targets, trial.errors(predicted or trial.expected), strict=True):
-                squares = np.square(np.minimum(error / self._scales.get(port, 1.0), _NON_FINITE))
-                energy, fourth = energy + float(squares.sum()), fourth + float(np.vdot(squares, squares))
-                if step := trial.info(port).step:
-                    surprise += float(np.log1p(2 * error / step).sum())
-        return Guess(faults, energy, energy**2 / fourth if fourth else 1.0, surprise)
+    def _fitted(self) -> Iterator[Guess]:
+        requests = [Linearized(trial, self._balance.noise) for trial in self._trials]
+        if not requests[0].overflowed:
+            faults = fitted_faults(requests, _FITTED[self._is_small], self._budget.progress)
+            yield from filter(None, (self._balance.weigh((fault,)) for fault in faults))
 
-    def _evidence(self, worse: Guess, better: Guess) -> float:
-        """The log-likelihood ratio, for normal errors of unknown size, or for an exact match."""
-        ratio = (worse.energy + self._grain) / (better.energy + self._grain)
-        normal = min(worse.spread, thresholds.MOST_INDEPENDENT) / 2 * math.log(ratio)
-        return normal if better.energy else max(normal, worse.surprise)
-
-    def _beyond_chance(self, before: Guess, best: Guess, margin: float) -> bool:
-        chances = self._tried * (thresholds.FITTED_VALUES if best.faults[-1].nudge else 1)
-        return self._evidence(before, best) >= math.log(chances) + margin
-
-    def _fits(self, ranked: Sequence[Guess]) -> bool:
-        """Whether the best guess leaves only noise, in every request."""
-        for trial in self.trials if ranked else ():
-            expected: Sequence[FloatArray] = trial.predict(ranked[0].faults) or trial.expected
-            band = trial.band_around(expected, ranked[0].faults)
-            if max(band.excess(trial.errors(expected), thresholds.FIT_MARGIN)) > 1:
-                return False
-        return bool(ranked)
+    def _with_second_fault(self, guesses: Sequence[Guess]) -> list[Guess]:
+        """The best guess may help and yet leave something. Empty unless a common fault surely explains that."""
+        balance, untried = self._balance, self._untried
+        listed = by_error(guess for guess in guesses if not guess.is_fitted)
+        common = [guess for guess in listed if guess.odds is Odds.COMMON]
+        for first in dict.fromkeys([*common[:1], *listed[:1]]):
+            if balance.evidence(balance.healthy, first) < thresholds.RIVAL:
+                continue
+            pairs = balance.likeliest(self._round(self._options(Odds.COMMON, first.faults)))
+            self._untried = untried
+            needed = math.log(self._chances(Odds.COMMON) or 1) + thresholds.SURE
+            if pairs and balance.evidence(first, pairs[0]) >= needed and balance.fits(pairs[0]):
+                return pairs
+        return []
 
 
-def _ranked(guesses: Iterable[Guess]) -> list[Guess]:
-    return sorted(guesses, key=lambda guess: guess.energy)
-
-
-def _identity(guess: Guess) -> tuple[tuple[int, FaultId], ...]:
-    return tuple((fault.layer.id, fault.id) for fault in guess.faults)
-
-
-def _everywhere(faults: Iterable[Fault]) -> Iterator[tuple[Fault, ...]]:
-    """Each fault in every layer of a type at once, since one broken kernel serves them all."""
-    groups: dict[tuple[str, str], list[Fault]] = defaultdict(list)
-    for fault in faults:
-        groups[fault.layer.type, fault.kind].append(fault)
-    return (tuple(group) for group in groups.values() if len({m.layer.id for m in group}) == len(group) > 1)
+def _everywhere(options: Iterable[Option]) -> Iterator[Option]:
+    """Each fault in every layer of a type at once, or of a type and a kernel size, since one kernel serves them all."""
+    groups: dict[object, list[Option]] = defaultdict(list)
+    for option in options:
+        (fault,) = option.faults
+        weights = fault.layer.weights.get("weights")
+        groups[fault.layer.type, fault.kind].append(option)
+        groups[fault.layer.type, fault.kind, weights and weights.shape[1:-1]].append(option)
+    for group in {tuple(option.faults for option in group): group for group in groups.values()}.values():
+        if len(group) > 1 and max(Counter(option.faults[0].layer.id for option in group).values()) == 1:
+            yield together(group[::-1])

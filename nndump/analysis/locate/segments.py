@@ -13,6 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from nndump.core import DataType, FloatArray, Graph, Layer, NndumpError, Port, StoredTensor, Tensor, TensorInfo
+from nndump.core.graph import PAD_FOLDING
 from nndump.core.ops import moves_only, spec
 
 
@@ -71,24 +72,45 @@ class Segment:
     @cached_property
     def sources(self) -> tuple[Port, ...]:
         """The observed tensors that it reads."""
-        inside = {layer.id for layer in self.layers}
-        return tuple(dict.fromkeys(port for layer in self.layers for port in layer.inputs if port.layer not in inside))
+        read = (port for layer in self.layers for port in layer.inputs)
+        return tuple(dict.fromkeys(port for port in read if port.layer not in self._ids))
 
     @property
     def discontinuous(self) -> bool:
         """A hair's difference at a near tie makes a large one."""
         return any(spec(layer).discontinuous for layer in self.layers)
 
-    @property
+    @cached_property
     def sole_layer(self) -> Layer | None:
         """The layer that must be at fault if the segment is: the only one, or the main one of a fused group."""
-        working = [layer for layer in self.layers if layer.type != "Constant"] or list(self.layers)
+        working = [layer for layer in self.layers if not self.folded_into(layer)]
         guids = {layer.guid for layer in working}
         # To NNAPI, and to a log from a runtime that fuses them, a layer and its activation are one operation.
         one_operation = len(working) == 1 or (len(working) == 2 and working[1].type == "Activation")
         if not one_operation and (len(guids) != 1 or None in guids):
             return None
         return next((layer for layer in working if not moves_only(layer)), working[0])
+
+    def folded_into(self, layer: Layer) -> Layer | None:
+        """The layer here that a backend makes this one part of: constants are worked out, and a Pad becomes padding."""
+        readers = [reader for reader in self.graph.consumers(layer.id) if reader.id in self._ids]
+        if not readers or any(port.layer == layer.id for port in self.targets):
+            return None
+        if layer.type == "Pad" and len(readers) == 1 and readers[0].type in PAD_FOLDING:
+            return readers[0]
+        return readers[0] if layer.id in self._constant else None
+
+    @cached_property
+    def _ids(self) -> set[int]:
+        return {layer.id for layer in self.layers}
+
+    @cached_property
+    def _constant(self) -> set[int]:
+        constant: set[int] = set()
+        for layer in self.layers:
+            if layer.type == "Constant" or (layer.inputs and all(port.layer in constant for port in layer.inputs)):
+                constant.add(layer.id)
+        return constant
 
 
 def stored_info(graph: Graph, port: Port) -> TensorInfo:

@@ -43,6 +43,7 @@ class Trial:
     given: Mapping[Port, ObservedTensor]
     observed: Mapping[Port, ObservedTensor]
     arithmetic: Arithmetic
+    logged: Mapping[Port, ObservedTensor] = field(default_factory=dict)  # All the request's, to tell older bytes by.
 
     def observing(self, observed: Mapping[Port, ObservedTensor]) -> "Trial":
         """The same inputs, with other values for the outputs."""
@@ -139,7 +140,7 @@ class Trial:
                 return [np.zeros_like(values) for values in expected]
             given = {port: jitter.as_printed(source.values, source.digits) for port, source in self.given.items()}
             given |= {port: source.sample(seed) for port, source in self.given.items() if source.sample}
-            values = jitter.replay(layers, given, kernel_with(faults)).values
+            values = jitter.replay(layers, given, kernel_with(faults, self.baseline.values)).values
             return [one.error(centres, values) for one in yardsticks]
 
         floors = [
@@ -213,9 +214,15 @@ class Trial:
 
     def predict(self, faults: Sequence[Fault]) -> list[FloatArray] | None:
         """The targets if the backend made these faults; None if they change nothing here, or cannot be run."""
-        kernel, before = kernel_with(faults), self.baseline.values
-        values, wrong = dict(before), {fault.layer.id: fault.layer for fault in faults}
-        finish = self.arithmetic.expected()
+        values, before = self.values_with(faults), self.baseline.values
+        if values is None or all(values[port] is before[port] for port in self.targets):
+            return None
+        return [values[port] for port in self.targets]
+
+    def values_with(self, faults: Sequence[Fault]) -> dict[Port, FloatArray] | None:
+        """Every tensor, with these faults; None if they cannot be run. What they leave alone is the baseline's own."""
+        before, wrong = self.baseline.values, {fault.layer.id: fault.layer for fault in faults}
+        values, kernel, finish = dict(before), kernel_with(faults, before), self.arithmetic.expected()
         changed: set[Port] = set()
         for layer in self.layers:
             if layer.id not in wrong and changed.isdisjoint(layer.inputs):
@@ -223,13 +230,13 @@ class Trial:
             if Port(layer.id) not in before:
                 continue
             step = replay([wrong.get(layer.id, layer)], {port: values[port] for port in layer.inputs}, finish, kernel)
-            if step.unsupported:
-                return None
             for port in (Port(layer.id, slot) for slot in range(len(layer.outputs))):
+                if step.unsupported or (port in self.observed and step.values[port].shape != before[port].shape):
+                    return None
                 if not np.array_equal(step.values[port], before[port]):
                     values[port] = step.values[port]
                     changed.add(port)
-        return None if changed.isdisjoint(self.targets) else [values[port] for port in self.targets]
+        return values
 
 
 def _all_finite(arrays: Collection[FloatArray]) -> bool:
@@ -348,7 +355,7 @@ class Observation:
             given = {port: self.given[port]} if port in self.given else {}
             segment = replace(segment, layers=(replace(self.graph[port.layer], inputs=(port,), weights={}),))
         observed = {port: self.known[port] for port in segment.targets}
-        return Trial(segment, given, observed, self.arithmetic)
+        return Trial(segment, given, observed, self.arithmetic, self.known)
 
     def layer_segments(self) -> list[Segment]:
         return cut(self.graph, {*self.known, *self.variables}, self.logged)

@@ -34,6 +34,11 @@ class Yardstick:
     port: Port
     fields: Fields | None = field(default=None, kw_only=True)
 
+    @property
+    def is_difference(self) -> bool:
+        """Whether its errors are in the tensor's own units and places."""
+        return not isinstance(self, _Indices | _Detections)
+
     def error(self, expected: Values, actual: Values) -> FloatArray:
         return absolute_error(expected[self.port], actual[self.port])
 
