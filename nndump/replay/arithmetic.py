@@ -19,6 +19,7 @@ from nndump.replay.rounding import rms, round_output, storage_type
 # How far the inputs of another runtime's layers are moved: in steps, or in last places. Chosen, not measured.
 _STIR_STEPS, _STIR_PLACES = 0.5, {DataType.FLOAT32: 256.0, DataType.FLOAT16: 8.0}
 
+_WHOLE_NUMBERS = {("DetectionPostProcess", 1), ("DetectionPostProcess", 3)}  # Classes and their count, held as floats.
 _WHOLE_STEPS = 12**-0.5  # The standard deviation of rounding to whole steps.
 _POOL_SLACK = 1 << 16
 
@@ -182,7 +183,7 @@ class Jitter:
         dtype, quantization = storage_type(layer, slot), layer.outputs[slot].quantization
         if dtype.is_quantized and quantization:
             return self._in_steps(layer, dtype, quantization.scale_array(exact.ndim), inputs, exact)
-        if not dtype.is_float or moves_only(layer):
+        if not dtype.is_float or moves_only(layer) or (layer.type, slot) in _WHOLE_NUMBERS:
             return 0.0
         if layer.id in self._half:
             dtype = DataType.FLOAT16
