@@ -136,3 +136,14 @@ def test_one_with_state_is_judged_only_where_it_began_afresh(tmp_path):
     assert (reset.verdict in PASSES, says(reset, "replay has no BIDIRECTIONAL_SEQUENCE_RNN layer")) == (True, True)
     carried = nndump.check(folder(tmp_path / "carried", model, count=3), model=model)
     assert (carried.verdict, [row.verdict in PASSES for row in carried.tensors]) == ("incomplete", [True, False, False])
+
+
+def test_an_output_whose_size_follows_from_the_values(tmp_path):
+    net = Builder()
+    x = net.conv(net.input(1, 6, 6, 3), 4)
+    above = net.op("GREATER", x, np.float32(x.values.flat[7] + 1e-6), dtype=bool)  # One value is at a near tie.
+    model = net.save(tmp_path / "m.tflite", net.op("WHERE", above, dtype=np.int64))
+    (places,) = litert(model, net.inputs())
+    for verdicts, output in ((PASSES, places), (("different",), places ^ 1), (("incomplete",), places[3:])):
+        run = save(tmp_path / "run", {"input0": net.inputs()[0], "output0": output})
+        assert nndump.check(run, model=model).verdict in verdicts

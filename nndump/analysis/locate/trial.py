@@ -141,6 +141,10 @@ class Trial:
             given = {port: jitter.as_printed(source.values, source.digits) for port, source in self.given.items()}
             given |= {port: source.sample(seed) for port, source in self.given.items() if source.sample}
             values = jitter.replay(layers, given, kernel_with(faults, self.baseline.values)).values
+            for port, centre in centres.items():
+                # A tensor's size may follow from the values. A sample of another size says nothing of their errors.
+                if port not in values or values[port].shape != centre.shape:
+                    values[port] = centre
             return [one.error(centres, values) for one in yardsticks]
 
         floors = [
