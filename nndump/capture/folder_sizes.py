@@ -8,7 +8,7 @@ from nndump.capture.tensor_names import TensorNames
 from nndump.core import Graph, NndumpError, Problem, Request, StoredTensor
 from nndump.core.wording import numbered
 from nndump.formats.models import read_graph, sized_model
-from nndump.formats.tensor_files import shape_in_file
+from nndump.formats.tensor_files import shape_in_file, tensor_format
 
 
 class Sizes:
@@ -34,13 +34,15 @@ class Sizes:
 
     def _resized(self, placing: Placing, *, any_size: bool, stacks: bool) -> TensorNames | None:
         model, graph = self._stored.path, self._stored.graph
+        if not model or model.suffix.lower() != ".tflite":
+            return None
         shapes = [
             shape_in_file(placing.offered[index], info.dtype) if _may_differ(placing, index) else None
             for index, info in enumerate(graph.bound_infos("Input"))
         ]
         try:
-            path = model and sized_model(model, graph, shapes, any_size=any_size, stacks=stacks)
-            if path and path not in self._by_path:
+            path = sized_model(model, graph, shapes, any_size=any_size, stacks=stacks)
+            if path not in self._by_path:
                 self._by_path[path] = TensorNames(read_graph(path), path)
         except NndumpError:
             return None  # It cannot run at that size, and the file is reported as one that does not fit.
@@ -54,6 +56,8 @@ class Sizes:
 
 
 def _may_differ(placing: Placing, index: int) -> bool:
-    """A file that states no shape is read only if it does not fit."""
+    """A raw file that has the stored size need not be read."""
     offered = placing.offered.get(index)
-    return bool(offered and (offered.info.known_shape or index not in placing.inputs))
+    if offered is None or offered.path is None:
+        return False
+    return index not in placing.inputs or tensor_format(offered.path) != "raw"

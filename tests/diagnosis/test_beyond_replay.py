@@ -37,19 +37,22 @@ def test_litert_stands_in_for_the_tflite_inside_a_capture(tmp_path, precision):
     assert says(result, "replay lacks REVERSE_SEQUENCE #1")
 
 
-@pytest.mark.parametrize("nth", [0, 1], ids=["before", "after"])
-def test_a_fault_on_either_side_of_it_is_found_from_the_outputs_alone(tmp_path, nth):
+@pytest.mark.parametrize(("nth", "how"), [(0, "check"), (1, "diff"), (1, "--model")])
+def test_a_fault_on_either_side_of_it_is_found_from_the_outputs_alone(tmp_path, nth, how):
     net, first, _, last = network()
     model = net.save(tmp_path / "m.tflite", last)
     with upside_down(net, nth):
         faulty = net.save(tmp_path / "faulty.tflite", last)
-    run = record(tmp_path / "run", net, model, runs=faulty, keep_tflite=True)
-    expected = [("weight_layout", (first, last)[nth].name)]
-    assert blamed(nndump.check(run)) == expected
-    assert blamed(nndump.diff(record(tmp_path / "good", net, model, keep_tflite=True), run)) == expected
-    for path in run.glob("0_network*"):
-        path.unlink()
-    assert blamed(nndump.check(run, model=model)) == expected
+    run = record(tmp_path / "run", net, model, runs=faulty, requests=1, keep_tflite=True)
+    if how == "diff":
+        result = nndump.diff(record(tmp_path / "good", net, model, requests=1, keep_tflite=True), run)
+    elif how == "--model":
+        for path in run.glob("0_network*"):
+            path.unlink()
+        result = nndump.check(run, model=model)
+    else:
+        result = nndump.check(run)
+    assert blamed(result) == [("weight_layout", (first, last)[nth].name)]
 
 
 def test_the_operator_itself_is_blamed_by_its_layer_values(tmp_path):

@@ -60,6 +60,13 @@ def test_a_raw_file_gives_the_one_size_that_is_open(audio, tmp_path):
     assert nndump.run(audio, folder / "input0.bin", tmp_path / "out").outputs[0].shape == (1, 6, 3)
 
 
+def test_so_does_text_as_a_spreadsheet_saves_it(audio, tmp_path):
+    (tmp_path / "run").mkdir()
+    for name, values in request(audio, (1, 6, 4)).items():
+        np.savetxt(tmp_path / f"run/{name}.csv", values[0], delimiter=",", newline="\r\n", encoding="utf-8-sig")
+    assert nndump.check(tmp_path / "run", model=audio).verdict in PASSES
+
+
 def test_a_batch_is_run_row_by_row_unless_its_rows_meet(audio, tmp_path):
     result = nndump.check(save(tmp_path / "rows", request(audio, (3, 1, 4))), model=audio)
     assert (result.verdict in PASSES, len(result.tensors)) == (True, 3)
