@@ -1,5 +1,6 @@
 """A device with faults put in: LiteRT's kernels, an operator at a time. It shares no code with nndump's replay."""
 
+import hashlib
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,6 +14,7 @@ from tests.tflite_writer import Operator, Stored, serialize, unpack
 
 _OPERATORS = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 _TYPES = {code: name.lower() for name, code in vars(schema.TensorType).items() if name.isupper()}
+_RESULTS = {}  # Pieces of a model run the same operators on the same values, and writing a model is slow.
 
 
 @dataclass
@@ -50,6 +52,14 @@ def _stored(index, tensor, buffer):
     return stored
 
 
+def signature(op):
+    """What a kernel could tell an operator by, in the model or in a piece of it."""
+    tensors = [*op.inputs, *op.outputs]
+    types = [(each.data.shape, each.data.dtype, each.scales, each.zero_point) for each in tensors]
+    constants = [each.data.tobytes() for each in tensors if each.constant]
+    return hashlib.sha1(b"".join([repr((op.name, op.options, types)).encode(), *constants])).digest()
+
+
 @dataclass
 class Step:
     """An operator as a fault sees it."""
@@ -63,8 +73,13 @@ class Step:
         """The stored output of this operator, or of another on the same values."""
         op = op or replace(self.op, options=self.op.options | options)
         fed = list(dict.fromkeys(tensor for tensor in op.inputs if not tensor.constant))
-        model = serialize(fed, [op], op.outputs)
-        return litert(model, [self.values[tensor.name] for tensor in fed], optimized=self.optimized)[0]
+        inputs = [self.values[tensor.name] for tensor in fed]
+        key = hashlib.sha1(b"".join([signature(op), bytes([self.optimized]), *(x.tobytes() for x in inputs)])).digest()
+        if len(_RESULTS) > 1000:
+            _RESULTS.clear()
+        if key not in _RESULTS:
+            _RESULTS[key] = litert(serialize(fed, [op], op.outputs), inputs, optimized=self.optimized)[0]
+        return _RESULTS[key].copy()
 
     @cached_property
     def right(self):
@@ -88,11 +103,11 @@ class FaultyDevice:
     """
 
     name = "faulty"
-    backend = None
     timeout = 60.0
 
-    def __init__(self, *faults, shown=None, on_cpu=None, optimized=False):
+    def __init__(self, *faults, shown=None, on_cpu=None, optimized=False, backend="reference"):
         self.faults, self.shown, self.on_cpu, self.optimized = faults, shown, on_cpu, optimized
+        self.backend = backend
         self.runs = 0
 
     def run(self, model, inputs):

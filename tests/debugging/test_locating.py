@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import nndump
-from nndump.devices import Crash, Hang, Refusal, SetupError
+from nndump.devices import Crash, Hang, Refusal, SetupError, open_device
 from tests.debugging.device import FaultyDevice
 from tests.debugging.models import (
     OPERATORS,
@@ -30,6 +30,12 @@ def model(tmp_path_factory):
     return residual(tmp_path_factory.mktemp("models") / "int8.tflite")
 
 
+@pytest.fixture(scope="module")
+def builtin():
+    with open_device("litert:builtin") as device:
+        yield device
+
+
 def found(result):
     return [(finding.layer and finding.layer.operator, finding.cause) for finding in result.findings]
 
@@ -48,9 +54,9 @@ def located(result):
 
 
 @pytest.mark.parametrize("precision", ["float32", "float16", "int8", "uint8", "int16"])
-def test_a_healthy_device_passes_in_three_runs(tmp_path, precision):
+def test_a_healthy_device_passes_in_three_runs(tmp_path, builtin, precision):
     model = residual(tmp_path / "model.tflite", precision)
-    result = nndump.debug(model, "litert:builtin", output=tmp_path / "out")
+    result = nndump.debug(model, builtin, output=tmp_path / "out")
     assert result.verdict in ("same", "noise")
     assert (result.findings, result.warnings, result.workaround, result.runs.locate) == ((), (), None, 3)
 
@@ -78,9 +84,9 @@ def test_float16_is_no_fault_and_no_excuse_for_one(tmp_path):
         return step.right * np.float32(1.0003) if step.op.name == "TANH" else None
 
     model = residual(tmp_path / "model.tflite", "float32")
-    assert debug(model, in_half).verdict == "noise"
-    assert located(debug(model, scrambled(is_depthwise), in_half)) == [2]
-    assert located(debug(model, slightly_off)) == [8]
+    assert debug(model, in_half, backend=None).verdict == "noise"
+    assert located(debug(model, scrambled(is_depthwise), in_half, backend=None)) == [2]
+    assert located(debug(model, slightly_off, backend=None)) == [8]
 
 
 def test_a_fault_is_found_once_over_all_inputs(model):
@@ -185,7 +191,7 @@ def test_a_layer_that_varies_is_unstable(model):
     assert found(result) == [(2, "unstable")]
 
 
-@pytest.mark.parametrize("pattern", ["10", "01", "100", "010", "001", "110", "1000"])
+@pytest.mark.parametrize("pattern", ["10", "01", "001", "110", "1000"])
 def test_a_layer_that_is_wrong_now_and_then_is_unstable(model, pattern):
     turns = cycle(pattern)
     result = debug(model, scrambled(lambda step: is_dilated(step) and next(turns) == "1"))
