@@ -2,7 +2,9 @@
 
 import json
 import os
+import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,7 @@ from benchmarks.armnn.__main__ import main
 from benchmarks.armnn.cases import all_cases, prepare
 from benchmarks.armnn.device import Device, Options
 from benchmarks.armnn.exact import exact_values
-from tests.paths import SAMPLES
+from tests.paths import ROOT, SAMPLES
 from tests.tflite_builder import Builder, litert
 
 
@@ -90,3 +92,13 @@ def test_a_tflite_model_is_captured(work, tmp_path):
     )
     np.save(tmp_path / "input.npy", np.zeros(3, np.float32))
     assert "where the model takes" in run("model", work, tmp_path / "again", model, tmp_path / "input.npy").output
+
+
+def test_debug_locates_the_real_fault_in_mean(work, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    device = "exec:" + shlex.join([sys.executable, "-m", "benchmarks.armnn", "run", str(work)])
+    result = nndump.debug(SAMPLES / "cpuacc_mean/0_network.armnn", device, SAMPLES / "cpuacc_mean", tmp_path)
+    (finding,) = result.findings
+    assert finding.layer.type == "Mean"
+    assert result.reproducers[finding.reproducer].synthetic
+    assert result.workaround == tmp_path / "workaround.armnn"
