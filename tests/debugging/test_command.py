@@ -27,6 +27,7 @@ def test_the_real_gpu_accelerator_ignores_a_stride(gpu, cli, tmp_path):
     result = cli("debug", MODEL, "--device", "litert:gpu", "-o", tmp_path, "--json")
     (finding,) = result.json["findings"]
     assert (result.exit_code, finding["layer"]["operator"]) == (1, 4)
+    assert (finding["cause"], finding["evidence"]) == ("parameters", "the stride is ignored")
     assert finding["reproducer"] == str(tmp_path / "operator_4")
     assert (tmp_path / "operator_4/model.tflite").stat().st_size < 1000
     assert result.json["placement"] == "every operator ran on the device"
@@ -36,6 +37,14 @@ def test_the_real_gpu_accelerator_ignores_a_stride(gpu, cli, tmp_path):
     (expected,) = litert(MODEL, [image])
     errors = [np.abs(run.outputs[0].data - expected.astype(int)).max() for run in (good, bad)]
     assert errors[0] <= 2 < errors[1]
+
+
+def test_the_same_fault_in_a_trained_model(gpu, shared, tmp_path):
+    result = nndump.debug(shared / "public/mlperf_tiny/pretrainedResnet_quant.tflite", "litert:gpu", output=tmp_path)
+    found = [(finding.layer.operator, finding.evidence) for finding in result.findings]
+    assert found == [(6, "the stride is ignored"), (10, "the stride is ignored")]
+    assert [len(reproducer.model) < 1000 for reproducer in result.reproducers.values()] == [True, True]
+    assert result.workaround.exists()
 
 
 def test_an_operator_that_the_real_accelerator_declines(gpu, shared):

@@ -5,6 +5,7 @@ from itertools import count, cycle
 
 import numpy as np
 import pytest
+from ai_edge_litert.schema_py_generated import BuiltinOperator
 
 import nndump
 from nndump.devices import Crash, Hang, Refusal, SetupError, open_device
@@ -21,6 +22,7 @@ from tests.debugging.models import (
     zeros,
 )
 from tests.tflite_builder import Builder
+from tests.tflite_writer import pack, unpack
 
 ALLOWANCE = 3 * math.log2(OPERATORS) + 4
 
@@ -247,6 +249,25 @@ def test_outputs_in_another_order_are_no_operators_fault(tmp_path):
     x = net.input(1, 4, 4, 3)
     model = net.save(tmp_path / "two.tflite", net.conv(x, 4), net.conv(x, 4))
     assert [finding.cause for finding in nndump.debug(model, Swapping()).findings] == ["output_order"]
+
+
+def test_an_operator_that_nothing_here_can_run_is_no_pass(tmp_path):
+    class Vendor(FaultyDevice):
+        """It has a custom operator, which negates."""
+
+        def run(self, model, inputs):
+            content = unpack(model.read_bytes())
+            for code in content.operatorCodes:
+                if code.customCode:
+                    code.builtinCode = code.deprecatedBuiltinCode = BuiltinOperator.NEG
+            (tmp_path / "known.tflite").write_bytes(pack(content))
+            return super().run(tmp_path / "known.tflite", inputs)
+
+    net = Builder()
+    custom = net.op("Vendor", net.conv(net.input(1, 4, 4, 3), 4), shape=(1, 4, 4, 4))
+    model = net.save(tmp_path / "custom.tflite", net.depthwise(custom))
+    assert nndump.debug(model, Vendor()).verdict == "incomplete"
+    assert located(nndump.debug(model, Vendor(scrambled(is_depthwise)), budget=0)) == [2]
 
 
 def test_an_operator_that_replay_lacks_is_held_against_litert(tmp_path):
