@@ -11,10 +11,11 @@ import numpy as np
 from nndump.analysis import thresholds
 from nndump.analysis.evidence import REPLAY, Backend, Known
 from nndump.analysis.locate.segments import ObservedTensor, cut
+from nndump.analysis.locate.state import follow_state
 from nndump.analysis.locate.trial import Observation
 from nndump.analysis.tensors.metrics import Mask, absolute_error
 from nndump.core import FloatArray, Graph, Network, Request
-from nndump.replay.arithmetic import Arithmetic
+from nndump.replay.arithmetic import AnyBackend, Arithmetic
 from nndump.replay.exact import ARM_NN, BACKENDS, LITERT, Exact, builds
 from nndump.replay.state import kept
 from nndump.replay.steps import StepReplay
@@ -28,6 +29,7 @@ class Choice:
     name: str | None = None
     known: Known = Known.FIT
     build: Exact | None = None
+    any_build: bool = False  # The backend's builds all match, so nothing says which it was.
 
     @property
     def sure_name(self) -> str | None:
@@ -44,7 +46,8 @@ class Choice:
             return None
         if self.build is None:
             return Backend(self.name, self.known)
-        return Backend(self.name, self.known, self.build.name, bit_exact=equal)
+        arithmetic = self.build.backend if self.any_build else self.build.name
+        return Backend(self.name, self.known, arithmetic, bit_exact=equal)
 
 
 def choose_backend(network: Network, requests: Sequence[Request], *, in_float: bool = False) -> Choice:
@@ -55,19 +58,23 @@ def choose_backend(network: Network, requests: Sequence[Request], *, in_float: b
     choice = Choice(name, Known.STATED if network.backend else Known.DOT)
     if in_float or name == REPLAY or not any(info.quantization for layer in graph for info in layer.outputs):
         return choice
-    if name in BACKENDS:
-        own = builds(graph, name)
-        return replace(choice, build=_Fitting(graph, requests).closest(own) if own[1:] else next(iter(own), None))
-
-    # An NPU of another name may well be built to equal LiteRT's reference kernels.
-    from_driver = network.model_path and network.model_path.suffix.lower() == ".armnn"
-    order = ARM_NN + LITERT if from_driver else LITERT + ARM_NN
-    possible = [build for each in order for build in builds(graph, each)]
+    possible = [build for backend in _possible(network, name) for build in builds(graph, backend)]
+    if len(possible) < 2:
+        return replace(choice, build=next(iter(possible), None))
     fitting = _Fitting(graph, requests)
     build = fitting.closest(possible)
-    if not fitting.is_convincing(build):
+    if name not in BACKENDS and not fitting.is_convincing(build):
         return choice
-    return replace(choice, build=build) if name else Choice(build.backend, Known.FIT, build)
+    any_build = all(fitting.matches(other) for other in possible if other.backend == build.backend)
+    return Choice(name or build.backend, choice.known if name else Known.FIT, build, any_build)
+
+
+def _possible(network: Network, name: str | None) -> Sequence[str]:
+    """An NPU of another name may well be built to equal one that is known."""
+    if name in BACKENDS:
+        return [name]
+    from_driver = network.model_path and network.model_path.suffix.lower() == ".armnn"
+    return ARM_NN + LITERT if from_driver else LITERT + ARM_NN
 
 
 def _in_dot(graph: Graph) -> str | None:
@@ -79,24 +86,25 @@ class _Fitting:
     """Holds what was observed in a few requests against replays, value by value."""
 
     def __init__(self, graph: Graph, requests: Sequence[Request]) -> None:
-        requests = requests[:1] if kept(graph) else requests  # Only the first is known to begin afresh.
+        requests = requests[:_FITTED] if kept(graph) else requests  # Each may need the state of those before it.
+        self._state = cache(lambda build: follow_state(graph, requests, build or AnyBackend()))
         telling = sorted(requests, key=lambda request: (request.warmup, not request.layers))[:_FITTED]
         logged = [request for request in telling if request.layers]
         self._seen = [Observation(graph, request) for request in logged[:1] or telling]
         self._steps = StepReplay(graph)
         self._first = cache(lambda build: [miss for seen in self._seen[:1] for miss in self._misses(seen, build)])
-        self._matches = cache(self._matches_throughout)
+        self.matches = cache(self._matches_throughout)
 
     def closest(self, possible: Sequence[Exact]) -> Exact:
         """The first build that matches throughout, or else the one that misses fewest values of the first request."""
-        matching = next(filter(self._matches, possible), None)
+        matching = next(filter(self.matches, possible), None)
         return matching or min(possible, key=lambda build: sum(map(np.count_nonzero, self._first(build))))
 
     def is_convincing(self, build: Exact) -> bool:
         """Whether it matches, or comes so near that a fault must be in the way, and not another arithmetic."""
         own = self._first(build)
         whole = sum(not miss.any() for miss in own)
-        if self._matches(build) or (len(own) > 1 and whole > thresholds.MATCHING_TENSORS * len(own)):
+        if self.matches(build) or (len(own) > 1 and whole > thresholds.MATCHING_TENSORS * len(own)):
             return True
         pairs = list(zip(own, self._first(None), strict=True))
         gained = sum(np.count_nonzero(plain & ~miss) for miss, plain in pairs)
@@ -109,7 +117,8 @@ class _Fitting:
 
     def _misses(self, seen: Observation, build: Exact | None) -> Iterator[Mask]:
         """For each observed tensor, where it is not what the build makes of the tensors observed before it."""
-        known = {port: tensor.values for port, tensor in seen.known.items()}
+        variables = self._state(build).found_by(seen.request)
+        known = {port: tensor.values for port, tensor in {**seen.known, **variables}.items() if tensor}
         dumped = {seen.graph.outputs[index].inputs[0]: tensor for index, tensor in seen.outputs.items()}
         observed = dumped | seen.logged
         for segment in cut(seen.graph, known, observed):

@@ -8,11 +8,11 @@ from nndump.core import Array
 from nndump.replay.exact import bilinear, softmax
 from nndump.replay.exact.cpu_ref import rounded
 from nndump.replay.exact.fixed_point import integers, round_away, shift_up, twice_away
-from nndump.replay.exact.rules import F32, SUMS, Planner, Rule, Site, in_vectors, multiply_add
+from nndump.replay.exact.rules import F32, SUMS, Planner, Rule, Rules, Site, in_vectors, multiply_add
 
 
 def _sum(site: Site) -> Rule | None:
-    return None if site.input.wide else site.requantized(twice_away, site.factor32)
+    return site.requantized(twice_away, site.factor32)
 
 
 def _stored(site: Site, compute: Callable[..., Array]) -> Rule:
@@ -32,7 +32,7 @@ def _broadcast_along_channels(site: Site) -> int | None:
 def _combined(site: Site) -> Rule | None:
     """A sum or a difference, with 11 bits of fraction, which are rounded off in two goes."""
     ratios = [grid.scale / site.output.scale for grid in site.inputs]
-    if max(ratios) > 15 or site.input.wide:
+    if max(ratios) > 15:
         return None
     offset = np.asarray(site.output.zero_point, F32)
     if site.kind == "Subtraction":
@@ -104,7 +104,16 @@ def _table(site: Site) -> Rule | None:
     return site.float_table(lambda real: round_away(real / site.output.scale))
 
 
-CPU_ACC: dict[str, Planner] = {
+def _in_8_bits(planners: Rules) -> Rules:
+    """Its few 16-bit kernels use vector approximations that are not modelled."""
+
+    def plan(site: Site) -> Rule | None:
+        return None if any(grid.wide for grid in (*site.inputs, site.output)) else planners[site.kind](site)
+
+    return dict.fromkeys(planners, plan)
+
+
+_NEON: dict[str, Planner] = {
     **dict.fromkeys(SUMS, _sum),
     "Addition": _combined,
     "Subtraction": _combined,
@@ -122,4 +131,5 @@ CPU_ACC: dict[str, Planner] = {
     "Prelu": _elementwise(lambda x, alpha: np.where(x > 0, x, x * alpha)),
 }
 
-GPU_ACC: dict[str, Planner] = dict.fromkeys(SUMS, _sum)
+CPU_ACC = _in_8_bits(_NEON)
+GPU_ACC = _in_8_bits(dict.fromkeys(SUMS, _sum))

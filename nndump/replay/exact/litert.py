@@ -222,9 +222,7 @@ def _table(site: Site) -> Rule | None:
         return tables.wide_sigmoid(site)
     if site.kind.startswith("Gelu"):
         return None  # A last place of the C library's erf moves a knot.
-    low, high = (float(site.input.scale * F32(limit)) for limit in site.input.limits)
-    span = site.output.scale * F32(32767) - site.output.scale * F32(-32768)
-    return site.of_steps(tables.interpolated(site.function, low, high, float(65536 / span)))
+    return site.of_steps(tables.in_floats(site))
 
 
 def _l2_normalization(site: Site) -> Rule:

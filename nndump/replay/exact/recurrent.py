@@ -132,12 +132,13 @@ def lstm(site: Site) -> Rule | None:
 def basic_lstm(site: Site) -> Rule:
     """One sum for each gate, a cell in Q4, and a state with 7 bits of fraction."""
     layer = site.layer
+    rounding = fixed_point.once_up if site.arm else fixed_point.twice_up  # ruy's, even among the reference kernels.
 
     def gate(name: str, x: Array, state: Array) -> Array:
         of_input, scale = _weights(layer, f"inputTo{name}Weights")
         sums = x @ of_input.T + state @ _weights(layer, f"recurrentTo{name}Weights")[0].T
         by = Multiplier.of(scale * site.input.scale / _GATE_STEP)
-        return _squashed(name, saturate(twice_away(sums + _bias(layer, GATE_BIASES[name]), by), 16))
+        return _squashed(name, saturate(rounding(sums + _bias(layer, GATE_BIASES[name]), by), 16))
 
     def compute(x: Array, cell: Array, state: Array) -> Array:
         admit, forget, fresh, emit = (gate(name, x, state) for name in ("Input", "Forget", "Cell", "Output"))

@@ -8,7 +8,7 @@ from nndump.core import Array
 from nndump.replay.exact import fixed_point
 from nndump.replay.exact.fixed_point import Multiplier, bit_length, integers, round_away, shift_away, shift_up, times
 from nndump.replay.exact.rules import F32, Rule, Site, in_float32, in_vectors, running_sum
-from nndump.replay.exact.tables import interpolated
+from nndump.replay.exact.tables import in_doubles
 
 _DISTANCES = np.arange(256)
 _HARMLESS_STEPS = 3  # What Android's CTS allows a whole quantized MobileNet.
@@ -68,7 +68,7 @@ def litert_builtin(site: Site) -> Rule | None:
 
 def litert_wide(site: Site) -> Rule:
     """From 16 bits to 16, with tables for exp on [-10, 0] and for 1 / (1 + x) on [0, 1]."""
-    exp, reciprocal = interpolated(np.exp, -10, 0, 32768), interpolated(lambda x: 1 / (1 + x), 0, 1, 32768)
+    exp, reciprocal = in_doubles(np.exp, -10, 0), in_doubles(lambda x: 1 / (1 + x), 0, 1)
     by = Multiplier.of(float(site.input.scale * F32(site.layer.params["beta"])) / (10 / 65535))
 
     def compute(below: Array) -> Array:

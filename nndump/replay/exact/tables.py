@@ -7,21 +7,35 @@ import numpy as np
 from nndump.core import Array
 from nndump.replay.exact import fixed_point
 from nndump.replay.exact.fixed_point import integers, round_away, shift_up
-from nndump.replay.exact.rules import F32, Rule, Site, in_float32
+from nndump.replay.exact.rules import F32, Rule, Site, in_float32, multiply_add
 
 
-def interpolated(function: Callable[[Array], Array], low: float, high: float, gain: float) -> Callable[[Array], Array]:
-    """LiteRT's table for 16 bits: 512 straight pieces, each moved by half of its error at its middle."""
-    step = F32(high - low) / 512
-    starts = F32(low) + np.arange(512, dtype=F32) * step
+Function = Callable[[Array], Array]
 
-    def scaled(x: Array) -> Array:
-        return in_float32(function, x) * F32(gain)
 
-    values = round_away(scaled(starts))
-    middles = round_away((scaled(starts + step) + values.astype(F32)) / 2)
-    values -= round_away((middles - round_away(scaled(starts + step / 2))) / 2)
-    table = fixed_point.saturate(integers(np.append(values, round_away(scaled(np.array([high], F32))))), 16)
+def in_doubles(function: Function, low: float, high: float) -> Function:
+    """The table of a function whose values lie between -1 and 1."""
+    values = function(np.linspace(low, high, 1025)) * 32768
+    return _interpolated(values[::2], values[1::2], (round_away(values[:-1:2]) + values[2::2]) / 2)
+
+
+def in_floats(site: Site) -> Function:
+    """The table of a layer's own function, over the whole range of its input."""
+    low, high = site.input.real32(np.array(site.input.limits))
+    gain = 65536 / np.ptp(site.output.real32(np.array(site.output.limits)))
+    step = (high - low) / 512
+    knots = multiply_add(np.arange(513, dtype=F32), step, low, site.arm)
+    at_knots = in_float32(site.function, knots)
+    values = in_float32(site.function, np.append(knots[:-1], high)) * gain
+    chords = multiply_add(at_knots[1:], gain, round_away(values[:-1]), site.arm) / 2
+    return _interpolated(values, in_float32(site.function, knots[:-1] + step / 2) * gain, chords)
+
+
+def _interpolated(at_knots: Array, halfway: Array, chords: Array) -> Function:
+    """512 straight pieces, each moved by half of its error halfway along, where it has the value in `chords`."""
+    values = round_away(at_knots)
+    values[:-1] -= round_away((round_away(chords) - round_away(halfway)) / 2)
+    table = fixed_point.saturate(integers(values), 16)
 
     def look_up(x: Array) -> Array:
         index = np.clip(256 + (x >> 7), 0, 511)
@@ -31,7 +45,7 @@ def interpolated(function: Callable[[Array], Array], low: float, high: float, ga
 
 
 def _sigmoid_knots() -> Array:
-    """The sigmoid at every 24th from 0, in 16 bits of fraction, each moved as `interpolated` moves them."""
+    """The sigmoid at every 24th from 0, in 16 bits of fraction, each moved as `_interpolated` moves them."""
     knots, middles, following = (65536 / (1 + np.exp(-(np.arange(256) + part) / 24)) for part in (0, 0.5, 1))
     return integers(np.rint(knots - ((knots + following) / 2 - middles) / 2))
 

@@ -8,7 +8,7 @@ from nndump.core import Array, FloatArray
 from nndump.replay.exact import bilinear
 from nndump.replay.exact.fixed_point import Multiplier, integers, once_up, shift_up
 from nndump.replay.exact.litert import BUILTIN
-from nndump.replay.exact.rules import F32, SUMS, Planner, Rule, Site
+from nndump.replay.exact.rules import F32, SUMS, Planner, Rule, Site, multiply_add
 
 
 def _in_float(values: Array, factor: Array | np.float32) -> Array:
@@ -18,8 +18,8 @@ def _in_float(values: Array, factor: Array | np.float32) -> Array:
 
 
 def _sum(site: Site) -> Rule | None:
-    if site.kind == "BatchMatMul":
-        return None
+    if site.kind == "BatchMatMul" and site.inputs[1].zero_point:
+        return BUILTIN[site.kind](site)
     if site.arm and site.input.unsigned:
         return site.requantized(once_up, site.factor32)
     factor = site.factor32
@@ -50,7 +50,7 @@ def _mean(site: Site) -> Rule:
     zero_point = site.output.zero_point
 
     def rescale(totals: Array, counts: Array) -> Array:
-        stored = totals.astype(F32) * (site.ratio * (1 / F32(counts))) + F32(zero_point)
+        stored = multiply_add(totals.astype(F32), site.ratio * (1 / F32(counts)), zero_point, site.arm)
         return np.asarray(np.rint(stored) - zero_point)
 
     return site.of_totals(rescale)
