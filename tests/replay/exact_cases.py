@@ -1,5 +1,7 @@
 """Quantized models of one operator each, on which the exact arithmetics are compared with the real backends."""
 
+import hashlib
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -11,6 +13,7 @@ from tests.replay import recurrent_models
 from tests.tflite_builder import _WEIGHTED, Builder
 from tests.tflite_writer import Operator, Stored, serialize
 
+RECORDED = Path(__file__).with_name("exact_recorded.json.xz")
 PRECISIONS = ("uint8", "int8", "int16")
 KERNELS = {"reference": "BUILTIN_REF", "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "xnnpack": "BUILTIN"}
 
@@ -59,6 +62,13 @@ def _mean_in_place(net):
     return mean
 
 
+def _mean_of_rows(net):
+    """Its rows are alike when it is calibrated, so the output's range also holds every partial mean."""
+    rows = np.tile(net.random.uniform(-3, 4, (1, 1, 1, 200)), (1, 6, 6, 1))
+    rows[0, 0, 0, 0] = 4.4
+    return net.op("MEAN", net.input(values=rows), [1, 2], KeepDims=True)
+
+
 _PLAIN = {"FusedActivationFunction": 0}
 
 # The name before the slash is the row of the published table.
@@ -87,6 +97,7 @@ BUILT = {
         for name in ("ADD", "SUB", "MUL")
         for variant, shape in {"same": (), "channels": (1, 1, 1, 20), "pixels": (1, 12, 12, 1)}.items()
     },
+    "BATCH_MATMUL/zero point": lambda net: net.op("BATCH_MATMUL", _image(net, 12), _image(net), AdjX=False),
     "ADD/scalar": _binary("ADD", 1, **_PLAIN),
     "MUL/scalar": _binary("MUL", 1, **_PLAIN),
     "ADD/relu": _binary("ADD", FusedActivationFunction=1),
@@ -99,6 +110,7 @@ BUILT = {
     "AVERAGE_POOL_2D/global": lambda net: net.pool(_image(net, 200, 6), "AVERAGE", 6),
     "MAX_POOL_2D": lambda net: net.pool(_image(net), "MAX", 3, stride=2, padding="SAME"),
     "MEAN/image": lambda net: net.op("MEAN", _image(net, 200, 6), [1, 2], KeepDims=True),
+    "MEAN/wide range": _mean_of_rows,
     "MEAN/same scale": _mean_in_place,
     "MEAN/flat": lambda net: net.op("MEAN", _image(net, 200, 7), [1, 2], KeepDims=False),
     "MEAN/channels": lambda net: net.op("MEAN", _image(net), [3], KeepDims=True),
@@ -189,6 +201,10 @@ def in_litert(path, inputs, backend):
         running.set_tensor(details["index"], values)
     running.invoke()
     return [running.get_tensor(details["index"]) for details in running.get_output_details()]
+
+
+def digest(data):
+    return hashlib.sha256(data).hexdigest()[:16]
 
 
 def replayed(graph, inputs, arithmetic):

@@ -67,17 +67,17 @@ def _average(site: Site) -> Rule | None:
     return site.of_totals(divide) if site.input == site.output else None
 
 
-def _mean(site: Site) -> Rule | None:
-    if site.input != site.output:
-        return None
-
-    scale, zero_point, _ = site.input
-    offset = zero_point - scale * zero_point / scale  # Not always 0, and then it decides ties.
+def _mean(site: Site) -> Rule:
+    """Axis by axis, each time into the output's steps. The real kernel saturates there, which is a fault to report."""
+    output = site.output
 
     def compute(stored: Array) -> Array:
+        scale, zero_point, _ = site.input
         for axis in site.layer.params["axes"]:
-            share = scale / (scale * stored.shape[axis])
+            share = scale / (output.scale * stored.shape[axis])
+            offset = output.zero_point - scale * zero_point / output.scale  # Between equal scales, not always 0.
             stored = np.rint(multiply_add(stored.sum(axis, keepdims=True).astype(F32), share, offset, fused=False))
+            scale, zero_point, _ = output
         return stored
 
     return _stored(site, compute)
