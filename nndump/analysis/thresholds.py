@@ -30,10 +30,10 @@ RUNTIME_FLOAT_PLACES = 16.0
 
 # Which exact arithmetic fits, where no backend is named and none matches throughout.
 
-MATCHING_TENSORS, MATCHES_GAINED = 0.5, 8
-"""A build is taken if it matches more than this share of the observed tensors whole, or if it matches this many values
-that plain rounding misses for each that only plain rounding matches. Chosen: another arithmetic gains about as many as
-it loses. A wrong choice accuses nobody, since the band still applies."""
+MATCHES_GAINED = 8
+"""A build is taken if it matches this many values that plain rounding misses, for each that only plain rounding
+matches. Chosen: another arithmetic gains about as many as it loses. A wrong choice accuses nobody, since the band
+still applies."""
 
 # What no rounding gives.
 

@@ -102,11 +102,9 @@ class _Fitting:
 
     def is_convincing(self, build: Exact) -> bool:
         """Whether it matches, or comes so near that a fault must be in the way, and not another arithmetic."""
-        own = self._first(build)
-        whole = sum(not miss.any() for miss in own)
-        if self.matches(build) or (len(own) > 1 and whole > thresholds.MATCHING_TENSORS * len(own)):
+        if self.matches(build):
             return True
-        pairs = list(zip(own, self._first(None), strict=True))
+        pairs = list(zip(self._first(build), self._first(None), strict=True))
         gained = sum(np.count_nonzero(plain & ~miss) for miss, plain in pairs)
         lost = sum(np.count_nonzero(miss & ~plain) for miss, plain in pairs)
         return bool(gained >= thresholds.MATCHES_GAINED * (lost + 1))

@@ -76,7 +76,9 @@ def _mean(site: Site) -> Rule:
         for axis in site.layer.params["axes"]:
             share = scale / (output.scale * stored.shape[axis])
             offset = output.zero_point - scale * zero_point / output.scale  # Between equal scales, not always 0.
-            stored = np.rint(multiply_add(stored.sum(axis, keepdims=True).astype(F32), share, offset, fused=False))
+            totals = stored.sum(axis, keepdims=True).astype(F32)
+            in_vector, in_tail = (multiply_add(totals, share, offset, fused) for fused in (False, True))
+            stored = np.rint(np.where(in_vectors(totals.shape[-1], 16), in_vector, in_tail))
             scale, zero_point, _ = output
         return stored
 

@@ -9,7 +9,6 @@ from nndump.replay.exact import fixed_point
 from nndump.replay.exact.fixed_point import integers, round_away, shift_up
 from nndump.replay.exact.rules import F32, Rule, Site, in_float32, multiply_add
 
-
 Function = Callable[[Array], Array]
 
 
