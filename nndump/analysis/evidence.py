@@ -186,9 +186,10 @@ NOT_COMPARED = Agreement(partial=True)
 class Hidden(NamedTuple):
     """The largest error of one value that could not have been told from what was seen."""
 
-    error: float  # In real units. For indices and detections, in those of their scores.
+    error: float  # In real units.
     signal: float  # The largest value, to put that in proportion.
     step: float | None = None
+    by_scores: bool = False  # The tensor holds indices or detections, and the error is that of their scores or boxes.
 
 
 @dataclass(frozen=True)

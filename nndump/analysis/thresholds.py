@@ -18,7 +18,7 @@ BAND_ROUNDS = ((3, 12.0), (8, 3.0), (16, 1.6), (32, 1.25), (64, 1.0))
 FIELD_WIDENING = 2.0
 """How much wider the margin is for one channel or field. Chosen: there may be hundreds, each with a chance to stray."""
 
-TIE_STRENGTH = 3.0
+TIE_STRENGTH = 2.0
 """How much wider the jitter is where a near tie may break either way. Chosen: a few samples must find the ties."""
 
 STATE_NEARER = 2.0
@@ -59,6 +59,9 @@ taken only of this many values. Chosen: faint scores are a few steps high, so on
 CLEAR_LEAD, CLEAR_CHANGED = 0.2, 0.02
 """A decision is clear if it leads by this share of the scores' range, and more than this share of a tensor's decisions
 must change. Measured: healthy scores of int8 ResNet-8 move by 0.05."""
+
+FAINT_SCORE = 0.25
+"""Detections are weighed against the best score, or against this where all are fainter. Chosen."""
 
 LARGE_CHANGED = 0.1
 """The share of indices that may change between near ties. Chosen."""

@@ -83,6 +83,8 @@ def _could_hide(result: NetworkResult, comparison: Comparison) -> str:
         size = "1 step" if size == "1 steps" else size
         share = f", which is {_percent(worst.error / worst.signal)} of its largest value" if worst.signal else ""
         sentences.append(f"An error of up to {size} in {name}{share}.")
+        if worst.by_scores:
+            sentences.append("Indices and detections are judged by their scores, so near ties may fall either way.")
     elif result.candidate:
         sentences.append("A fault that these inputs do not exercise.")
     if comparison.command == "check" and not comparison.reference:

@@ -288,6 +288,8 @@ class _Surveyor:
         )
         if port in trial.targets:
             index, agreement = trial.targets.index(port), trial.agreements[port]
+            if trial.segment.sole_layer:  # One layer's band is sharp, however faint its values.
+                agreement = agreement._replace(doubtful=False)
             band = max(rms(np.atleast_1d(trial.band.floors[index])), trial.band.rms_edge(index, actual.size))
             row = replace(row, agreement=agreement, local_error=_size(trial.own_errors[index]), band=band)
         if port not in baseline(request) or baseline(request)[port].size != actual.size:

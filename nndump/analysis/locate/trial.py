@@ -209,7 +209,8 @@ class Trial:
     def hidden(self, port: Port) -> Hidden:
         """For a target that is inside the band."""
         edge = float(np.max(self.band.peak_edge(self.targets.index(port)), initial=0.0))
-        return Hidden(edge, self.yardsticks[port].signal(self.baseline.values), self.info(port).step)
+        one = self.yardsticks[port]
+        return Hidden(edge, one.signal(self.baseline.values), self.info(port).step, by_scores=not one.is_difference)
 
     @property
     def wrong(self) -> list[Port]:

@@ -190,8 +190,8 @@ class _Detections(Yardstick):
     def _from_nearest(self, row: FloatArray, wanted: FloatArray) -> FloatArray:
         """How far a detection is from the nearest expected one, or anchor, of its class."""
         boxes, scores = self._anchors
-        if not np.isfinite(row).all() or row[4] not in range(scores.shape[1]):
-            return np.full(6, np.inf)
+        if row[4] not in range(scores.shape[1]):
+            return np.array([0, 0, 0, 0, np.inf, 0])
         anchors = np.column_stack([boxes, np.full(len(boxes), row[4]), scores[:, int(row[4])]])
         distances = absolute_error(np.concatenate([wanted[wanted[:, 4] == row[4]], anchors]), row)
         nearest: FloatArray = distances[distances.max(axis=1).argmin()]
@@ -217,8 +217,9 @@ class _Detections(Yardstick):
     def signal(self, expected: Values) -> float:
         if self.port.slot == _COUNT:
             return float(self.layer.params["max_detections"])
-        columns = _COLUMNS[_BOXES if self.port.slot == _BOXES else _SCORES]
-        return max(1.0, peak(np.abs(self._table(expected)[:, columns])))
+        if self.port.slot == _BOXES:
+            return max(1.0, peak(np.abs(self._table(expected)[:, :4])))
+        return max(thresholds.FAINT_SCORE, peak(np.abs(self._table(expected)[:, 5])))
 
     def views(self, expected: FloatArray, floor: Floor) -> list[View]:
         return []
