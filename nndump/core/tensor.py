@@ -39,6 +39,8 @@ class Quantization:
     def __str__(self) -> str:
         if self.axis is None:
             return f"scale {self.scales[0]:.6g}, zero point {self.zero_point}"
+        if len(self.scales) == 1:
+            return f"1 scale on axis {self.axis}, {self.scales[0]:.3g}"
         return f"{len(self.scales)} scales on axis {self.axis}, {min(self.scales):.3g} to {max(self.scales):.3g}"
 
 

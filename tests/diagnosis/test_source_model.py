@@ -86,3 +86,16 @@ def test_a_dot_that_cannot_tell_a_splitters_outputs_apart_raises_no_alarm(tmp_pa
     halves = net.op("SPLIT", 3, net.conv(net.input(1, 6, 6, 3), 4), outputs=2, NumSplits=2)
     path = net.save(tmp_path / "model.tflite", *halves)
     assert nndump.check(without(record(tmp_path / "run", net, path), "*.armnn"), model=path).verdict != "different"
+
+
+def test_changes_that_cancel_are_no_fault(tmp_path):
+    def strided(apart):
+        net = Builder()
+        x = net.conv(net.input(1, 8, 8, 3), 4)
+        return net, net.conv(net.pool(x, size=1, stride=2), 6, 1) if apart else net.conv(x, 6, 1, stride=2)
+
+    (net, end), (rewritten, other_end) = strided(apart=False), strided(apart=True)
+    capture = record(tmp_path / "run", rewritten, rewritten.save(tmp_path / "workaround.tflite", other_end))
+    result = nndump.check(capture, model=net.save(tmp_path / "model.tflite", end))
+    assert (result.verdict in ("same", "noise"), result.findings) == (True, ())
+    assert any("with no effect" in warning for warning in result.warnings)

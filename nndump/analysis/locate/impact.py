@@ -67,7 +67,10 @@ def weigh_changes(
         others = undo(reference, candidate, alignment, [other for other in changes if other is not change])
         return _differ(candidate, alone, runs) or _differ(mended, others, runs)
 
-    harmful = [change for change in changes if not runs or len(changes) > _TRIED_ALONE or matters(change)]
+    # Changes may cancel, as a stride that was moved into a layer of its own does.
+    cancel = bool(runs) and len(changes) > 1 and not _differ(candidate, mended, runs)
+    untried = not runs or len(changes) > _TRIED_ALONE
+    harmful = [] if cancel else [change for change in changes if untried or matters(change)]
     warnings = [
         remark(f"the networks differ, with no effect on these requests: {described(change)}.")
         for change in changes
