@@ -5,9 +5,9 @@ BUILD_INPUTS := setup.cfg setup.py $(wildcard nndump/formats/numbers/c/*)
 
 .PHONY: demo test lint
 
-# The samples hold a fault, so `diff` exits 1; anything else is a failure of the demo.
+# The sample holds a fault, so `check` exits 1; anything else is a failure of the demo.
 demo: $(VENV)/.installed
-	$(BIN)/nndump diff samples/float samples/int8_bad_scales; test $$? -eq 1
+	$(BIN)/nndump check samples/cpuacc_mean; test $$? -eq 1
 
 test: $(VENV)/.dev-installed
 	$(BIN)/pytest -q -n auto

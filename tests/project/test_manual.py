@@ -1,7 +1,8 @@
 """The examples in the README and docs/ run, and print what the pages say.
 
 In a `console` block, each `$ nndump` line is run, and the lines under it must be in its output. `...` ends or stands
-for any text. A page's examples run in order, in a folder that has only samples/.
+for any text. A page's examples run in order, in a folder that has only samples/. Where there is no software GPU, a
+page is run only up to its first use of one.
 """
 
 import re
@@ -10,6 +11,7 @@ import shutil
 
 import pytest
 
+from tests.devices.runners import swiftshader
 from tests.paths import ROOT, SAMPLES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,6 +30,8 @@ def squeezed(text):
 def test_examples(page, cli, tmp_path, monkeypatch):
     shutil.copytree(SAMPLES, tmp_path / "samples")
     monkeypatch.chdir(tmp_path)
+    for name, value in swiftshader().items():
+        monkeypatch.setenv(name, value)
     names = {}
     for language, text in blocks(page):
         if language == "python":
@@ -37,6 +41,8 @@ def test_examples(page, cli, tmp_path, monkeypatch):
             line, *shown = example.splitlines()
             program, *arguments = shlex.split(line, comments=True)
             assert program == "nndump"
+            if "litert:gpu" in arguments and not swiftshader():
+                pytest.skip("the rest needs Chromium's SwiftShader and libvulkan1")
             result = cli(*arguments)
             assert result.exit_code in (0, 1) or "INCOMPLETE" in result.stdout, f"{line}: {result.stderr}"
             for expected in (piece for row in shown for piece in row.split("...")):
