@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from nndump.capture.folder_request import DRIVER_PREFIX, REQUEST, parse_role
 from nndump.capture.folder_sizes import Sizes
 from nndump.capture.listing import REQUEST_PARTS, Listing, are_numbered, folder_number, list_directory
+from nndump.capture.names import DRIVER_PREFIX, REQUEST, is_exported_layer, parse_role
 from nndump.capture.problems import reported
 from nndump.capture.tensor_names import TensorNames
 from nndump.core import Capture, Graph, Network, Problem, Request, StoredTensor, TensorInfo
@@ -115,10 +115,11 @@ def folder_files(listing: Listing) -> list[Path]:
 
 
 def _tensor_files(listing: Listing) -> Iterator[Path]:
-    yield from (path for path in listing.tensors if not is_mask(path))
+    paths = list(listing.tensors)
     for folder in listing.folders:
         if folder.name.lower() in REQUEST_PARTS:
-            yield from (path for path in list_directory(folder).tensors if not is_mask(path))
+            paths += (path for path in list_directory(folder).tensors if not is_exported_layer(path))
+    return (path for path in paths if not is_mask(path))
 
 
 def _read(listing: Listing, info: TensorInfo | None, problems: list[Problem]) -> list[StoredTensor]:

@@ -1,12 +1,12 @@
 """Tells which of a model's tensors each file of one request holds: by its name, or else by its size."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from nndump.capture.names import ROLE, parse_role
 from nndump.capture.problems import reported
 from nndump.capture.tensor_names import TensorNames
 from nndump.core import NndumpError, Port, Problem, Request, StoredTensor, Tensor, TensorInfo
@@ -16,26 +16,7 @@ from nndump.formats.hints import merged_info
 from nndump.formats.profiles.ethosu_tensors import split_bytes
 from nndump.formats.tensor_files import stored_tensor, tensor_format
 
-REQUEST = re.compile(r"(?<![a-z])(?:request|req|iteration|iter|run|frame|sample)[-_ ]?(\d{1,9})", re.I)
-DRIVER_PREFIX = re.compile(r"(?P<network>\d{1,9})(?:_(?P<request>\d{1,9}))?(?:\.dump_|[._])(?=Input|Output)")
-_ROLE = re.compile(r"(?<![a-z])(?:(?P<input>input|in|ifm)|output|out|ofm)s?(?![a-z])[-_ ]?(?P<index>\d{1,9})?", re.I)
-_OPERATOR = re.compile(r"(?<![a-z])(?:op|layer|conv|block|tensor)[-_ ]?\d", re.I)
 _ROLES = ("Input", "Output")
-
-
-@dataclass(frozen=True)
-class Role:
-    role: str  # "Input" or "Output".
-    index: int | None
-
-
-def parse_role(name: str) -> Role | None:
-    """What a name such as `output1` or `gpu_ofm` says. `conv2_output` is a layer's, and says nothing."""
-    matches = [] if _OPERATOR.search(name) else list(_ROLE.finditer(name))
-    if not matches:
-        return None
-    last = matches[-1]
-    return Role("Input" if last["input"] else "Output", int(last["index"]) if last["index"] else None)
 
 
 class Placing:
@@ -111,7 +92,7 @@ class Placing:
             # Keras calls a model's first input `input_1`, and a layer may be called `dense_out_2`.
             named = [stored for stored in numbered if self._names.named(stored.name)]
             as_named = len(named) == len(numbered)
-            by_name = [stored for stored in named if as_named or not _ROLE.fullmatch(stored.name)]
+            by_name = [stored for stored in named if as_named or not ROLE.fullmatch(stored.name)]
             first = 1 if sorted(numbered.values()) == list(range(1, len(self._ports[role]) + 1)) else 0
             numbered = {stored: index - first for stored, index in numbered.items() if stored not in by_name}
             if role == "Output":

@@ -1,4 +1,4 @@
-"""The names of the files in a dump directory, both read and written."""
+"""What the names of a capture's files say: the driver's, both read and written, and those that users choose."""
 
 import re
 from dataclasses import dataclass
@@ -91,3 +91,30 @@ def log_owner(path: Path) -> int | None:
 def natural_order(path: Path) -> list[tuple[int, str]]:
     """A sort key that puts `output2` before `output10`."""
     return [(int(digits or -1), rest) for digits, rest in re.findall(r"([0-9]*)([^0-9]*)", path.name.lower())]
+
+
+REQUEST = re.compile(r"(?<![a-z])(?:request|req|iteration|iter|run|frame|sample)[-_ ]?(\d{1,9})", re.I)
+ROLE = re.compile(r"(?<![a-z])(?:(?P<input>input|in|ifm)|output|out|ofm)s?(?![a-z])[-_ ]?(?P<index>\d{1,9})?", re.I)
+DRIVER_PREFIX = re.compile(r"(?<!\d)(?P<network>\d{1,9})(?:_(?P<request>\d{1,9}))?(?:\.dump_|[._])(?=Input|Output)")
+_OPERATOR = re.compile(r"(?:(?<![a-z])(?:op|layer|conv|block)|^tensor)[-_ ]?\d", re.I)
+_EXPORTED_LAYER = re.compile(r"(?:\d+(?:_\d+)?|run\d+)\.layer\d*(?![a-z]).*")
+
+
+@dataclass(frozen=True)
+class Role:
+    role: str  # "Input" or "Output".
+    index: int | None
+
+
+def parse_role(name: str) -> Role | None:
+    """What a name such as `output1` or `gpu_ofm` says. `conv2_output` is a layer's, and says nothing."""
+    matches = [] if _OPERATOR.search(name) else list(ROLE.finditer(name))
+    if not matches:
+        return None
+    last = matches[-1]
+    return Role("Input" if last["input"] else "Output", int(last["index"]) if last["index"] else None)
+
+
+def is_exported_layer(path: Path) -> bool:
+    """Whether `convert` named it: after a guid, which means nothing without the DOT that stayed behind."""
+    return bool(_EXPORTED_LAYER.fullmatch(path.name))

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from nndump.capture.folder_request import Placing, parse_role
+from nndump.capture.folder_request import Placing
+from nndump.capture.names import parse_role
 from nndump.capture.problems import reported
 from nndump.capture.tensor_names import TensorNames
 from nndump.core import Graph, Network, Problem, Request, StoredTensor, Tensor

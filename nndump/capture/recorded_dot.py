@@ -44,7 +44,9 @@ def _by_name(model: Graph, dot: Graph) -> list[tuple[Layer, Layer]]:
         if len(layers) == len(drawn):
             pairs += zip(layers, drawn, strict=True)
         elif drawn and key[0]:
-            pairs.append((layers[-1], drawn[-1]))  # The last layer of a name gives the tensor of that name.
+            # The last layer of a name gives the tensor of that name, unless it only keeps state.
+            giving = [layer for layer in layers if layer.type != "Assign"] or layers
+            pairs.append((giving[-1], drawn[-1]))
     return pairs
 
 

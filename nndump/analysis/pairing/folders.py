@@ -1,6 +1,5 @@
 """Reads a folder of tensor files, such as `input0.npy` and `output0.npy`, as the requests of a network."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -8,12 +7,9 @@ from functools import cache
 from nndump.analysis.pairing.requests import best_pairs
 from nndump.analysis.pairing.types import holds_as_many, infer_type
 from nndump.analysis.tensors.metrics import alike, read_fingerprint
+from nndump.capture.names import DRIVER_PREFIX, REQUEST, parse_role
 from nndump.core import Network, Request, StoredTensor
 
-_ROLE = re.compile(r"(?<![a-z])(?:(?P<input>input|in|ifm)|output|out|ofm)s?(?![a-z])[-_ ]?(?P<index>\d{1,9})?", re.I)
-_DRIVER = re.compile(r"(?<!\d)(?P<network>\d{1,9})(?:_(?P<request>\d{1,9}))?(?:\.dump_|[._])(?=Input|Output)")
-REQUEST = re.compile(r"(?<![a-z])(?:request|req|iteration|iter|run|frame|sample)[-_ ]?(\d{1,9})", re.I)
-_OPERATOR = re.compile(r"(?<![a-z])(?:op|layer|conv|block)[-_ ]?\d", re.I)
 _REQUESTS_TRIED = 8
 
 Slot = tuple[str, int]
@@ -31,12 +27,10 @@ class _Name:
 
     @classmethod
     def parse(cls, name: str) -> "_Name":
-        roles = [] if _OPERATOR.search(name) else list(_ROLE.finditer(name))
-        role = roles[-1] if roles else None
-        index = int(role["index"]) if role and role["index"] else None
-        word = role and ("Input" if role["input"] else "Output")
+        said = parse_role(name)
+        word, index = (said.role, said.index) if said else (None, None)
         numbered = REQUEST.search(name)
-        if (driver := _DRIVER.search(name)) and not numbered:
+        if (driver := DRIVER_PREFIX.search(name)) and not numbered:
             return cls(int(driver["network"]), int(driver["request"]) if driver["request"] else None, word, index)
         return cls(None, int(numbered[1]) if numbered else None, word, index)
 

@@ -8,12 +8,12 @@ from functools import cached_property
 
 import numpy as np
 
-from nndump.analysis.pairing.folders import REQUEST
 from nndump.analysis.pairing.requests import CHOICES, best_pairs
 from nndump.analysis.pairing.types import holds_as_many, infer_type, is_shapeless
 from nndump.analysis.tensors.compare import in_threads
 from nndump.analysis.tensors.metrics import alike, correlation_score, read_fingerprint
 from nndump.capture.layer_logs import Logged
+from nndump.capture.names import REQUEST
 from nndump.core import FloatArray, Problem, StoredTensor
 from nndump.core.wording import count, some
 
