@@ -66,6 +66,11 @@ FAINT_SCORE = 0.25
 LARGE_CHANGED = 0.1
 """The share of indices that may change between near ties. Chosen."""
 
+BIAS_SHIFT_SHARE, BIAS_SHIFT_DIP = 0.015, 0.6
+"""Inside the band, one channel's bias is scanned if to first order it removes this share of the squared error, and
+fitted to the last unit if the scan dips to this share of its median. Chosen, to spare healthy runs the work: only an
+exact match is ever blamed."""
+
 # The search. Evidence is a log-likelihood ratio, in nats.
 
 SURE, SURE_INSIDE_BAND = 1.0, 6.0

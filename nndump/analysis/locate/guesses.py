@@ -139,7 +139,11 @@ class Balance:
         """The evidence for it against no fault at all, less what its fitted numbers and its choice of build add."""
         if not guess.build:
             return self.evidence(self.healthy, guess) - guess.freedom
-        return self.evidence(self._healthy(guess.on(self.trials)), guess) - guess.freedom - math.log(len(self._builds))
+        return (
+            self.evidence(self._healthy(guess.on(self.trials)), guess)
+            - guess.freedom
+            - math.log(len(self.other_builds))
+        )
 
     def likeliest(self, guesses: Iterable[Guess]) -> list[Guess]:
         """The best first, by the evidence and the odds together. No odds make up for leaving more than noise."""
@@ -172,7 +176,7 @@ class Balance:
 
     def exact_matches(self, options: Sequence[tuple[Fault, ...]]) -> Iterator[Guess]:
         """A fault hides which backend ran. Faults that give the device's very values in some build settle both."""
-        for build, first in self._builds if options else ():
+        for build, first in self.other_builds if options else ():
             for faults in options:
                 screened = self.weigh(faults, [first])
                 if not screened or screened.energy:
@@ -182,7 +186,7 @@ class Balance:
                     yield replace(guess, build=build)
 
     @cached_property
-    def _builds(self) -> list[tuple[Exact, Trial]]:
+    def other_builds(self) -> list[tuple[Exact, Trial]]:
         """The others that are exact for the whole segment and differ in it, each with the first trial."""
         first = self.trials[0]
         is_quantized = any(info.quantization for layer in first.layers for info in layer.outputs)

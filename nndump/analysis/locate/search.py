@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from nndump.analysis import thresholds
 from nndump.analysis.faults import faults_of
 from nndump.analysis.faults.fault import Fault, Odds
+from nndump.analysis.locate.bias_shift import shifted_bias
 from nndump.analysis.locate.fitting import fitted_faults
 from nndump.analysis.locate.guesses import Balance, Guess, by_error, is_exact
 from nndump.analysis.locate.ranking import Linearized, Option, rank, together
@@ -104,6 +105,8 @@ class Search:
         if self._is_small and any(self._balance.exact_matches([()])):
             return Searched()
         guesses = self._balance.likeliest(self._round(self._options(Odds.COMMON)))
+        if self._is_small and not self._is_spent and all(guess.energy for guess in guesses):
+            guesses = self._balance.likeliest([*guesses, *shifted_bias(self._balance)])
         is_promising = bool(guesses) and self._beyond_chance(guesses[0]) >= margin
         may_match = self._is_small and is_exact(self._trials[0])
         if (widely or may_match or is_promising) and not self._is_settled(guesses, Odds.COMMON, margin):
