@@ -129,15 +129,15 @@ def test_a_mistake_is_confirmed_to_the_last_step(tmp_path, kernels):
     assert result.findings[0].error_after == 0
 
 
-@pytest.mark.parametrize(("kernels", "stated"), [("reference", True), ("builtin", True), ("xnnpack", False)])
+@pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize(("nth", "steps"), [(2, 2), (4, -1)])
-def test_one_bias_that_is_off_by_a_step_or_two_is_found(tmp_path, deep, kernels, stated, nth, steps):
+def test_one_bias_that_is_off_by_a_step_or_two_is_found(tmp_path, deep, kernels, nth, steps):
     net, output, model = deep
     layer = [layer for layer in nndump.load_graph(model) if layer.type == "Convolution2d"][nth]
     shift = steps * layer.outputs[0].step
     with damaged(operator(net, "CONV_2D", nth), bias=lambda bias: bias + shift * (np.arange(len(bias)) == 3)):
         bad = net.save(tmp_path / "bad.tflite", output, precision="int8")
-    result = nndump.check(capture(tmp_path / "run", net, model, kernels, runs=bad), backend=kernels if stated else None)
+    result = nndump.check(capture(tmp_path / "run", net, model, kernels, runs=bad), backend=kernels)
     assert blamed(result) == [("weights", layer.name)]
     assert f"channel 3 is {abs(steps)}.0 steps too {'high' if steps > 0 else 'low'}" in result.findings[0].evidence
     assert result.findings[0].error_after == 0
