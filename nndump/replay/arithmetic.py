@@ -22,6 +22,7 @@ _STIR_STEPS, _STIR_PLACES = 0.5, {DataType.FLOAT32: 256.0, DataType.FLOAT16: 8.0
 _WHOLE_NUMBERS = {("DetectionPostProcess", 1), ("DetectionPostProcess", 3)}  # Classes and their count, held as floats.
 _WHOLE_STEPS = 12**-0.5  # The standard deviation of rounding to whole steps.
 _POOL_SLACK = 1 << 16
+_LARGEST_POOL = 1 << 21  # The noise of a larger tensor repeats, which saves holding as much again for good.
 
 
 @lru_cache(maxsize=4)
@@ -110,7 +111,9 @@ class Jitter:
     def noise(self, shape: tuple[int, ...]) -> FloatArray:
         """Normal noise. Drawing afresh would cost more than the convolutions, so it is a random window on a pool."""
         size, start = math.prod(shape), int(self._random.integers(_POOL_SLACK))
-        return _normals(1 << max(size.bit_length() | 3, 15))[start : start + size].reshape(shape)
+        if size > _LARGEST_POOL:
+            return np.resize(_normals(_LARGEST_POOL)[start:], shape)
+        return _normals(min(1 << max(size.bit_length() | 3, 15), _LARGEST_POOL))[start : start + size].reshape(shape)
 
     def as_printed(self, values: FloatArray, digits: int | None) -> FloatArray:
         """Values that would have printed much the same to this many significant digits."""

@@ -10,6 +10,8 @@ from nndump.replay.exact.fixed_point import integers, round_away, shift_away, sh
 from nndump.replay.exact.rules import F32, Rule, Site, in_vectors, multiply_add
 from nndump.replay.layers.base import from_nhwc, image
 
+_BAND = 2**16  # Outputs that are blended at a time. A blend holds a dozen copies of them.
+
 
 class Samples(NamedTuple):
     """Along one axis, the two inputs that each output lies between, and the share of the second."""
@@ -31,10 +33,14 @@ def _resizing(
     def compute(steps: Array) -> Array:
         x = image(site.layer, steps) + site.input.zero_point
         down, across = map(place, x.shape[1:3], site.layer.params["size"])
-        top, bottom = (x.take(rows, 1, mode="clip") for rows in down[:2])
-        a, b, c, d = (row.take(columns, 2, mode="clip") for row in (top, bottom) for columns in across[:2])
-        stored = blend((a, b, c, d), down.share[:, None, None], across.share[:, None])
-        return from_nhwc(site.layer, stored - site.output.zero_point)
+        result: Array = np.empty((len(x), len(down.share), len(across.share), x.shape[3]), np.int32)
+        height = max(_BAND // max(result[:, :1].size, 1), 1)
+        for rows in (slice(start, start + height) for start in range(0, len(down.share), height)):
+            top, bottom = (x.take(sources[rows], 1, mode="clip") for sources in down[:2])
+            a, b, c, d = (row.take(columns, 2, mode="clip") for row in (top, bottom) for columns in across[:2])
+            stored = blend((a, b, c, d), down.share[rows, None, None], across.share[:, None])
+            result[:, rows] = stored - site.output.zero_point
+        return from_nhwc(site.layer, result)
 
     return site.of_steps(compute)
 

@@ -165,8 +165,9 @@ class Site:
             # A faulty kernel shows only in `exact`. Where it changed a value, the inputs no longer say what is stored.
             if sound.shape != exact.shape:
                 return self.nearest(exact)
-            steps = compute(*map(Grid.steps, self.inputs, inputs)).reshape(exact.shape)
             changed = sound != exact
+            del sound
+            steps = compute(*map(Grid.steps, self.inputs, inputs)).reshape(exact.shape)
             return np.where(changed, self.nearest(exact), steps) if changed.any() else steps
 
         return rule

@@ -23,7 +23,10 @@ def _linear(layer: Layer, x: FloatArray, axis: int, size: int) -> FloatArray:
     positions = _positions(layer, x.shape[axis], size) - np.float32(0.5 if layer.params.get("half_pixel") else 0)
     below = np.floor(positions).astype(np.intp)
     share = (positions - below).reshape((-1,) + (1,) * (3 - axis))
-    blended: FloatArray = x.take(below, axis, mode="clip") * (1 - share) + x.take(below + 1, axis, mode="clip") * share
+    blended, above = x.take(below, axis, mode="clip"), x.take(below + 1, axis, mode="clip")
+    blended *= 1 - share
+    above *= share
+    blended += above
     return blended
 
 
