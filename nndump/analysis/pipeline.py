@@ -39,7 +39,7 @@ def check(
         unchecked = f"{count(len(loose), 'tensor')} of no network's request went unchecked"
         names = some(dict.fromkeys(stored.name or "unnamed" for stored in loose))
         gaps.append(remark(f"{capture.path}: {unchecked}: {names}."))
-    results = []
+    results, budget = [], replace(budget, decides=not tolerance.given)
     for network in capture.networks:
         evidence = examine(replace(network, backend=backend), source_of(network), budget)
         result = decided(measure_replayed(evidence, tolerance, budget.progress) if tolerance.given else evidence)

@@ -104,6 +104,10 @@ LINEAR_SHORTFALL, LINEAR_MISFIT, ALIKE = 2.0, 0.01, 0.5
 """To first order, a fault's effect may be this many times too small, leaves this share of the squared error even if it
 is the right one, and is like another's if they differ by this share. Chosen: they only order and prune the replays."""
 
+SLIGHT_ERROR, LEAST_PROMISE = 0.02, 0.1
+"""In a large segment, an error that is under the first share of the signal, or in that share of the values, is taken to
+be linear. A fault is then replayed only if it promises to remove the second share of it. Chosen."""
+
 STRAY_ERROR, NARROW_ERROR = 0.01, 0.1
 """The error lies in the outputs that hold all but the first share of its square. In a large segment a layer is passed
 over if no row, column or channel of it has the second share of its effect there. Chosen."""

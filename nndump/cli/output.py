@@ -76,12 +76,10 @@ def progress_bar() -> Iterator["Progress"]:
     if not sys.stderr.isatty():
         yield no_progress
         return
-    from rich.console import Console
-    from rich.progress import Progress as Bars
+    from nndump.cli.watching import watching
 
-    with Bars(console=Console(stderr=True), transient=True, redirect_stdout=False) as bars:
-        bar = bars.add_task("", visible=False)
-        yield lambda task, done, total: bars.update(bar, description=task, completed=done, total=total, visible=True)
+    with watching() as watcher:
+        yield watcher
 
 
 @contextmanager

@@ -81,20 +81,23 @@ def _activation(layer: Layer, inputs: Sequence[FloatArray], output: FloatArray, 
 
 
 def _movement(layer: Layer, inputs: Sequence[FloatArray], gradients: Gradients) -> Gradients:
-    """Runs the layer on the elements' own numbers, which shows where each one goes."""
+    """Runs the layer on the elements' own numbers, which shows where each one goes. Padding has the number 0."""
     moved = inputs[:1] if spec(layer).operands is Operands.INDEXED else inputs
-    ends = np.cumsum([1, *(x.size for x in moved)])
-    numbered = [
-        np.arange(start, start + x.size, dtype=float).reshape(x.shape) for start, x in zip(ends, moved, strict=False)
-    ]
-    blank = replace(layer, params={**layer.params, "value": 0.0})  # Padding comes from no element.
+    elements = np.concatenate([[0.0], *(x.ravel() for x in moved)])
+    ends = np.cumsum([1, *(x.size for x in moved)])[:-1]
+    numbers = np.split(np.arange(len(elements), dtype=float), ends)[1:]
+    numbered = [own.reshape(x.shape) for own, x in zip(numbers, moved, strict=True)]
+    blank = replace(layer, params={**layer.params, "value": 0.0})
     figures = len(next(gradient for gradient in gradients if gradient is not None))
-    total = np.zeros((figures, ends[-1]), np.float32)
-    for sources, gradient in zip(compute(blank, [*numbered, *inputs[len(moved) :]]), gradients, strict=True):
-        places = sources.ravel().astype(np.intp).clip(0, ends[-1] - 1)
-        for row, values in zip(total, () if gradient is None else gradient, strict=False):
-            row += np.bincount(places, values.ravel(), ends[-1])
-    return [total[:, start : start + x.size].reshape(figures, *x.shape) for start, x in zip(ends, moved, strict=False)]
+    total = np.zeros((figures, len(elements)), np.float32)
+    runs = compute(blank, [*numbered, *inputs[len(moved) :]]), compute(blank, inputs)
+    for sources, values, gradient in zip(*runs, gradients, strict=True):
+        places = sources.ravel().astype(np.intp).clip(0, len(elements) - 1)
+        if not np.array_equal(elements[places], values.ravel(), equal_nan=True):
+            return ()  # Some input is no data, but a shape or an index.
+        for row, weights in zip(total, () if gradient is None else gradient, strict=False):
+            row += np.bincount(places, weights.ravel(), len(elements))
+    return [part.reshape(figures, *x.shape) for part, x in zip(np.split(total, ends, 1)[1:], moved, strict=True)]
 
 
 def _channels_last(layer: Layer, gradient: Array) -> Array:
@@ -191,8 +194,12 @@ def _pooling(layer: Layer, inputs: Sequence[FloatArray], output: FloatArray, gra
         counted = layer.params["padding_method"] == "IgnoreValue"
         areas = np.outer(down.covered(output.shape[1], counted), across.covered(output.shape[2], counted))
         gradient = gradient / np.maximum(areas, 1).astype(np.float32)[..., None]
+        is_l2 = layer.params["method"] == "L2"
+        gradient = gradient / np.where(output == 0, np.inf, output).astype(np.float32) if is_l2 else gradient
         for _, _, reached in image.taps(canvas):
             reached += gradient
+        if is_l2:
+            image.inside(canvas)[...] *= x
     return [_as_laid_out(layer, image.inside(canvas))]
 
 

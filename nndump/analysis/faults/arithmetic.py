@@ -125,6 +125,8 @@ def misread_input(layer: Layer, graph: Graph) -> Iterator[Fault]:
 
 def _wrapped(lowest: FloatArray | float, steps: int, step: FloatArray | float, values: FloatArray) -> FloatArray:
     inside = (values >= lowest - step / 2) & (values < lowest + (steps - 0.5) * step)
+    if inside.all():
+        return values
     return np.where(inside, values, (values - lowest + step / 2) % (steps * step) + lowest - step / 2)
 
 

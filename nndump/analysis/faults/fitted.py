@@ -17,6 +17,8 @@ from nndump.replay.layers.linear import patches_of
 Terms = Callable[[Layer, list[FloatArray], FloatArray], FloatArray]
 """From a layer, its inputs and its result as [position, channel], to [position, term, channel or 1]."""
 
+WEIGHTS = "weights"  # The name of the family in which a filter has other weights.
+
 _NEARLY_ZERO = 0.02
 _MOST_NAMED = 4
 
@@ -70,7 +72,7 @@ class Freedom:
     def _described(self, numbers: FloatArray) -> tuple[Cause, str]:
         channels = self.channels or ()
         which = f"channel {channels[0]}" if len(channels) == 1 else f"channels {ranges(channels)}"
-        if self.name == "weights":
+        if self.name == WEIGHTS:
             return Cause.WEIGHTS, f"it computes output {which} with other weights"
         subject = "values are" if self.channels is None else f"{which} {'is' if len(channels) == 1 else 'are'}"
         if self.name == "offset":
@@ -132,8 +134,8 @@ def freedoms(layer: Layer, graph: Graph) -> Iterator[Freedom]:
         return
     shape, given = layer.weights["weights"].shape, graph.info(layer.inputs[0]).shape or ()
     if layer.type == "DepthwiseConvolution2d":
-        yield Freedom("weights", layer, _products, shape[1] * shape[2] + 1)
+        yield Freedom(WEIGHTS, layer, _products, shape[1] * shape[2] + 1)
     elif layer.type == "FullyConnected":
-        yield Freedom("weights", layer, _products, shape[1] + 1)
+        yield Freedom(WEIGHTS, layer, _products, shape[1] + 1)
     elif layer.type == "Convolution2d" and len(given) == 4 and given[channel_axis(layer, 4)] == shape[3]:
-        yield Freedom("weights", layer, _products, shape[1] * shape[2] * shape[3] + 1)
+        yield Freedom(WEIGHTS, layer, _products, shape[1] * shape[2] * shape[3] + 1)

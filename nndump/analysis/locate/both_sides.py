@@ -124,9 +124,11 @@ def _worth_replaying(evidence: Evidence) -> list[tuple[Request, Request]]:
 def _by_replay(evidence: Evidence, runs: Runs, graphs: _Aligned, impact: Impact, budget: Budget) -> Evidence:
     own_reference, own_candidate = (bool(side and has_model(side)) for side in (evidence.reference, evidence.candidate))
     both_own = own_reference and own_candidate
-    candidate = _survey_candidate(runs, graphs, impact, budget)
-    in_float = not both_own and dumped_in_float(runs.reference)
-    reference = survey(runs.reference, [request for request, _ in runs.requests], budget, in_float=in_float)
+    in_float, quiet = not both_own and dumped_in_float(runs.reference), replace(budget, decides=False)
+    reference = survey(runs.reference, [request for request, _ in runs.requests], quiet, in_float=in_float)
+    # A fault on both sides may be no difference.
+    is_sure = evidence.exceeds_tolerance and (evidence.tolerance_decides or not reference.findings)
+    candidate = _survey_candidate(runs, graphs, impact, budget if is_sure else quiet)
     number = {one.number: other.number for one, other in runs.requests}
 
     in_candidate = [graphs.of_candidate(finding) for finding in candidate.findings]

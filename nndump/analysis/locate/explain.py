@@ -36,10 +36,10 @@ def explain_failure(trials: Sequence[Trial], budget: Budget) -> tuple[list[Findi
 
     searched = Search(trials, budget).outside_band(fit=not all(seen))
     warnings = []
-    if searched.untried and not searched.fits:
-        warnings.append(
-            remark(f"the search left {count(searched.untried, 'mistake')} untried; raise --budget to try them.")
-        )
+    if budget.is_stopped:
+        warnings.append(remark("the search was stopped, so a layer or a cause may be missing."))
+    elif searched.is_cut_short and not searched.fits:
+        warnings.append(remark("the search replayed only the likeliest mistakes; raise --budget to try the others."))
     if searched.fits and not (all(seen) and _may_be_the_handover(trials[0], searched)):
         return _from_search(trials, searched), [*warnings, *_lookalikes(trials[0], searched)]
     findings = [finding for finding in seen if finding]
@@ -52,7 +52,7 @@ def explain_failure(trials: Sequence[Trial], budget: Budget) -> tuple[list[Findi
 
 def find_hidden_fault(trials: Sequence[Trial], budget: Budget) -> list[Finding]:
     """A fault small enough to stay inside the band is still a fault, if undoing it removes nearly all the error."""
-    if not worth_a_search(trials[0]):
+    if budget.is_stopped or not worth_a_search(trials[0]):
         return []
     searched = Search(trials, budget).inside_band(widely=bool(trials[0].large))
     return _from_search(trials, searched) if searched.sure else []
@@ -182,7 +182,11 @@ def _unexplained(trials: Sequence[Trial], port: Port, searched: Searched) -> Fin
         return with_overflow(finding, first.layers, first.baseline.values) if device_overflowed else finding
     if words := first.impossible.get(port):
         return Finding(Cause.KERNEL if first.segment.sole_layer else Cause.UNKNOWN, words)
-    tried = f", and none of {count(searched.tried, 'known mistake')} reproduces it" if searched.tried > 1 else ""
+    tried = (
+        f", and none of {count(searched.tried, 'known mistake')} reproduces it"
+        if searched.tried > 1 and not searched.is_cut_short
+        else ""
+    )
     if sole := first.segment.sole_layer:
         if pointed_to := pattern_cause(trials, port):
             return _sized(pointed_to, trials, port)

@@ -10,14 +10,15 @@ import numpy as np
 
 from nndump.analysis import thresholds
 from nndump.analysis.faults.fault import Fault
-from nndump.analysis.faults.fitted import Freedom, freedoms
+from nndump.analysis.faults.fitted import WEIGHTS, Freedom, freedoms
 from nndump.analysis.locate.ranking import Linearized
-from nndump.core import Array, FloatArray, Layer, Port, Progress
+from nndump.core import Array, FloatArray, Port, Progress
 from nndump.replay.executor import correct
 from nndump.replay.gradients import unsaturated
 
 _FIGURES = 256  # Random sums of the outputs, over all requests, on which every family is first fitted to first order.
 _MOST_PER_LAYER = 3
+_MOST_TERMS = 2**22  # In one family and request.
 _STEPS = 40
 _STALLED = 0.97  # A step that leaves more than this share of the error is no progress.
 _LENGTHS = (1.0, 0.4, 0.1)
@@ -53,8 +54,10 @@ def _starts(requests: Sequence[Linearized]) -> Iterator[_Start]:
     slopes: dict[Freedom, list[Array]] = defaultdict(list)
     for rows, around in zip(figures, requests, strict=True):
         for layer, gradient in around.gradients(rows):
-            for freedom in freedoms(layer, graph) if gradient is not None else ():
-                if freedom.width <= allowed and gradient is not None:
+            if gradient is None:
+                continue
+            for freedom in freedoms(layer, graph):
+                if freedom.width <= allowed and freedom.width * gradient[0].size <= _MOST_TERMS:
                     slopes[freedom].append(_slopes(around, freedom, gradient))
     for freedom, parts in slopes.items():
         if len(parts) == len(requests) and np.isfinite(joined := np.concatenate(parts)).all():
@@ -99,7 +102,7 @@ def _choices(freedom: Freedom, slopes: Array, residual: FloatArray, allowed: int
         explained[list(besides)] = -1
         return int(explained.argmax())
 
-    is_weights = freedom.name == "weights"
+    is_weights = freedom.name == WEIGHTS
     chosen = [] if is_weights and channels > 1 else [freedom]
     if channels > 1:
         chosen.append(one := freedom.of_channels(first := best_for(residual)))
@@ -147,10 +150,8 @@ def _descend(requests: Sequence[Linearized], start: _Start) -> Fault:
 
 
 def _downhill(around: Linearized, freedom: Freedom) -> FloatArray:
-    def is_own(layer: Layer) -> bool:
-        return layer.id == freedom.layer.id
-
-    gradient = next(gradient for layer, gradient in around.gradients(around.residual[None]) if is_own(layer))
+    gradients = around.gradients(around.residual[None])
+    gradient = next((gradient for layer, gradient in gradients if layer.id == freedom.layer.id), None)
     if gradient is None:
         return np.zeros(freedom.size)
     return np.asarray(np.nan_to_num(freedom.own(_slopes(around, freedom, gradient))[0]))

@@ -14,6 +14,7 @@ from nndump.analysis.locate.trial import Trial
 from nndump.core import Port
 from nndump.replay.arithmetic import AnyBackend
 from nndump.replay.exact import BACKENDS, Exact, builds
+from nndump.replay.executor import Finish, as_declared
 from nndump.replay.rounding import rms
 
 _NON_FINITE = 1e12
@@ -74,8 +75,8 @@ def is_exact(trial: Trial) -> bool:
 class Balance:
     """For the same segment in a few requests, the most telling first."""
 
-    def __init__(self, trials: Sequence[Trial]) -> None:
-        self.trials, first = trials, trials[0]
+    def __init__(self, trials: Sequence[Trial], *, is_small: bool) -> None:
+        self.trials, self._is_small, first = trials, is_small, trials[0]
         self.noise: dict[Port, float] = {}
         grains = []
         for index, port in enumerate(first.targets):
@@ -85,10 +86,12 @@ class Balance:
         self._grain = thresholds.EXACT_GRAIN * min(grains)
         self._fits: dict[Guess, bool] = {}
 
-    def weigh(self, faults: tuple[Fault, ...], trials: Sequence[Trial] = ()) -> Guess | None:
+    def weigh(
+        self, faults: tuple[Fault, ...], trials: Sequence[Trial] = (), finish: Finish | None = None
+    ) -> Guess | None:
         """In these trials, or else in all. None if the faults change nothing."""
         trials = trials or self.trials
-        predictions = [trial.predict(faults) if faults else None for trial in trials]
+        predictions = [trial.predict(faults, finish) if faults else None for trial in trials]
         if faults and not any(predictions):
             return None
         energy = fourth = surprise = 0.0
@@ -115,11 +118,14 @@ class Balance:
         return self._healthy(self.trials[:1])
 
     @cached_property
-    def screen(self) -> Trial:
-        """The first trial. Exact arithmetic costs several times as much, and a gross error does not need it."""
-        first = self.trials[0]
+    def screens_roughly(self) -> bool:
+        """Exact arithmetic costs several times as much, which only a small error in a small segment repays."""
         is_gross = self.healthy_at_first.energy > thresholds.GROSS_ERROR * self._noise_at_first
-        return replace(first, arithmetic=AnyBackend()) if is_gross and isinstance(first.arithmetic, Exact) else first
+        return isinstance(self.trials[0].arithmetic, Exact) and (is_gross or not self._is_small)
+
+    def screen(self, faults: tuple[Fault, ...]) -> Guess | None:
+        """In the first request alone."""
+        return self.weigh(faults, self.trials[:1], as_declared if self.screens_roughly else None)
 
     @property
     def _noise_at_first(self) -> int:

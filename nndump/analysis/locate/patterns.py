@@ -14,11 +14,11 @@ from nndump.analysis.tensors.metrics import Mask
 from nndump.core import FloatArray, Layer, Port, Tensor
 from nndump.core.graph import PAD_FOLDING
 from nndump.core.ops import moves_only
-from nndump.core.wording import count, ranges
+from nndump.core.wording import bracketed, count, ranges
 from nndump.replay.layers.base import to_nhwc
 
 _PERIODS = (2, 4, 8, 16)
-_MOST_SPANS = 4
+_MOST_SPANS, _MOST_NAMED = 4, 3
 _FURTHEST = 4
 _LEAST_SPARED = 16  # Fewer right values than this beside the wrong ones are no pattern.
 
@@ -130,8 +130,8 @@ def _extent(wrong: Mask, names: Sequence[str]) -> str | None:
     spans = [np.asarray(wrong.any(tuple(other for other in axes if other != axis))) for axis in axes]
     flat = np.flatnonzero(wrong)
     box, run = math.prod(int(np.count_nonzero(span)) for span in spans), int(flat[-1] - flat[0] + 1)
-    if number == 1:
-        return f"one value, at [{','.join(str(int(span.argmax())) for span in spans)}]"
+    if number <= _MOST_NAMED:
+        return f"{count(number, 'value')}, at {', '.join(bracketed(index.tolist()) for index in np.argwhere(wrong))}"
     if run < box and number >= thresholds.FILLED * run and run < thresholds.FILLED * wrong.size:
         return f"elements {flat[0]}-{flat[-1]} of the buffer's {wrong.size:,}"
     if border := _border(wrong, names):

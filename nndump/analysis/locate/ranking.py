@@ -18,8 +18,9 @@ from nndump.core import Array, FloatArray, Layer, Port
 from nndump.replay.executor import correct
 from nndump.replay.gradients import backward
 from nndump.replay.layers import UnsupportedLayer
+from nndump.replay.rounding import rms
 
-_PROBES = (3, 12)  # Random figures, from which the size of a fault's effect is estimated.
+_PROBES = (1, 12)  # Random figures, from which the size of a fault's effect is estimated.
 _PROBED_VALUES = 2**23  # In the gradient of the largest tensor, which is what memory allows.
 _UNRANKED = 0.15  # The promise of a fault that has no gradient: after those that seem to help, before the rest.
 
@@ -79,6 +80,20 @@ class Linearized:
         """The device has NaN or infinity where the replay has none, and no gradient says how to get there."""
         pairs = zip(self.trial.targets, self.trial.actual, strict=True)
         return any((np.isfinite(self.values[port]) & ~np.isfinite(actual)).any() for port, actual in pairs)
+
+    @cached_property
+    def is_nearly_linear(self) -> bool:
+        """The error is slight, or in a few values alone, so a fault that does not seem to help will not."""
+        if self.overflowed or self._ends_in_softmax:
+            return False
+        if np.count_nonzero(_holds_error(self.residual)) < thresholds.SLIGHT_ERROR * self.residual.size:
+            return True
+        pairs = ((self.values[port], self.trial.observed[port].values) for port in self.trial.targets)
+        return all(rms(seen - own) < thresholds.SLIGHT_ERROR * rms(own) for own, seen in pairs)
+
+    @property
+    def _ends_in_softmax(self) -> bool:
+        return any(self.trial.segment.graph[port.layer].type == "Softmax" for port in self.trial.targets)
 
     def affordable(self, figures: int) -> int:
         """How many of this many figures a backward pass can carry."""
@@ -178,8 +193,9 @@ def rank(around: Linearized, catalogue: Catalogue) -> list[Option]:
         activation = activation_after(layer, graph)
         last, ruler = after if after and activation and after[0].id == activation.id else (layer, gradient)
         faults = catalogue(layer, ruler is not None and _reaches_too_far(ruler))
-        options += _effects(around, layer, last, ruler, faults) if faults else ()
-        after = layer, gradient
+        with np.errstate(all="ignore"):
+            options += _effects(around, layer, last, ruler, faults) if faults else ()
+        after = (layer, gradient) if layer.type == "Activation" else None
     return options
 
 
@@ -190,60 +206,61 @@ def _figures(around: Linearized) -> Array:
     signs = random.integers(2, size=(max(around.affordable(_PROBES[1]), _PROBES[0]) + 1, residual.size), dtype=np.int8)
     figures = np.vstack([residual / length, 2 * signs - 1], dtype=np.float32)
     figures[2:] -= np.outer(figures[2:] @ figures[0], figures[0])
-    squares = np.sort(np.square(residual))
-    small = int(np.searchsorted(np.cumsum(squares), thresholds.STRAY_ERROR * length**2))
-    figures[1] *= np.square(residual) >= squares[min(small, residual.size - 1)]
+    figures[1] *= _holds_error(residual)
     figures[[0, 1]] = figures[[1, 0]]
     return figures / np.float32(length)
 
 
+def _holds_error(residual: FloatArray) -> Array:
+    """The largest elements, which have all but a stray part of the squared error."""
+    squares = np.sort(np.square(residual))
+    small = int(np.searchsorted(np.cumsum(squares), thresholds.STRAY_ERROR * squares.sum()))
+    return np.asarray(np.square(residual) >= squares[min(small, residual.size - 1)])
+
+
 def _reaches_too_far(gradient: Array) -> bool:
     """Whether every row, column and channel of a tensor acts mostly on outputs that are right."""
-    on_wrong, on_all = np.square(gradient[0]), np.square(gradient[2:]).mean(0)
+    on_wrong, on_all = np.square(gradient[0]), np.einsum("k...,k...->...", gradient[2:], gradient[2:])
     for axis in range(on_all.ndim):
         others = tuple(other for other in range(on_all.ndim) if other != axis)
-        if (on_wrong.sum(others) > thresholds.NARROW_ERROR * on_all.sum(others)).any():
+        if (on_wrong.sum(others) > thresholds.NARROW_ERROR * on_all.sum(others) / (len(gradient) - 2)).any():
             return False
     return bool(on_all.any())
 
 
 def _effects(
     around: Linearized, layer: Layer, last: Layer, gradient: Array | None, faults: Sequence[Fault]
-) -> Iterator[Option]:
+) -> list[Option]:
     """`gradient` is that of `last`, which is the layer or its activation."""
-    inputs, limits = [around.values[port] for port in layer.inputs], layer.outputs[0].real_range
+    if len(layer.outputs) > 1:
+        return [Option((fault,), None) for fault in faults]
+    inputs = [around.values[port] for port in layer.inputs]
+    (exact,) = correct(layer, inputs)
 
-    def stored(exact: FloatArray) -> FloatArray:
-        kept = exact.clip(*limits) if layer.outputs[0].quantization else exact
-        return kept if last is layer else correct(last, [kept])[0]
+    def stored(values: FloatArray) -> Array:
+        kept = values if last is layer else correct(last, [values])[0]
+        rounded = kept.astype(np.float32).ravel()
+        return rounded.clip(*last.outputs[0].real_range, out=rounded) if last.outputs[0].quantization else rounded
 
-    with np.errstate(all="ignore"):
-        exact, *others = correct(layer, inputs)
-        right, seen = stored(exact), set()
-        ruler = (
-            None if gradient is None or others else np.ascontiguousarray(gradient[1:]).reshape(len(gradient) - 1, -1)
-        )
-        for fault in faults:
-            if (wrong := _output(fault, layer, inputs, exact, around.values)) is None:
-                continue
-            change = np.subtract(stored(wrong), right, dtype=np.float32, casting="same_kind") if others == [] else None
-            if change is None:
-                yield Option((fault,), None)
-                continue
-            change = change.ravel()
-            effect = None if ruler is None else (ruler @ change).astype(np.float64)
-            is_finite = np.isfinite(change.sum() if effect is None else effect).all()
-            mark = hash(change.tobytes()) if effect is None or not is_finite or not effect.any() else effect.tobytes()
-            if mark in seen or not change.any():
-                continue
-            seen.add(mark)
-            if around.overflowed and effect is not None:
-                effect = None if not is_finite else np.zeros_like(effect)
-            yield Option((fault,), effect if is_finite else None)
+    def change_by(fault: Fault) -> Array | None:
+        wrong = _output(fault, inputs, exact, around.values)
+        return None if wrong is None or wrong is exact else np.subtract(changed := stored(wrong), right, out=changed)
+
+    right, options = stored(exact), dict[object, Option]()
+    ruler = None if gradient is None else np.ascontiguousarray(gradient[1:]).reshape(len(gradient) - 1, -1)
+    for fault in faults:
+        if (change := change_by(fault)) is None or not change.any():
+            continue
+        effect = None if ruler is None or not np.isfinite(change.sum()) else (ruler @ change).astype(np.float64)
+        if effect is not None and (around.overflowed or not np.isfinite(effect).all()):
+            effect = np.zeros_like(effect)
+        mark = effect.tobytes() if effect is not None and effect.any() else hash(change.tobytes())
+        options.setdefault(mark, Option((fault,), effect))
+    return list(options.values())
 
 
 def _output(
-    fault: Fault, layer: Layer, inputs: list[FloatArray], exact: FloatArray, known: Mapping[Port, FloatArray]
+    fault: Fault, inputs: list[FloatArray], exact: FloatArray, known: Mapping[Port, FloatArray]
 ) -> FloatArray | None:
     """The layer's first output with this fault; None if that cannot be."""
     if fault.reads and fault.reads not in known:

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from nndump.analysis import thresholds
 from nndump.analysis.faults import faults_of
@@ -15,6 +16,7 @@ from nndump.analysis.locate.ranking import Linearized, Option, rank, together
 from nndump.analysis.locate.trial import Trial
 from nndump.core import DataType, Layer, Port, Progress, TensorInfo, no_progress
 from nndump.core.ops import sum_length
+from nndump.core.progress import Watcher
 from nndump.replay.rounding import rms
 
 # In multiply-adds, of which a desktop core replays about 10 billion a second.
@@ -22,6 +24,7 @@ _ELEMENT, _LAYER = 200, 1_000_000
 _REPLAY_WORK, _RANKING_WORK = 8e10, 6e10  # For each round.
 _FEWEST = 24  # Faults that are ranked in a layer, and replayed in a round, whatever they cost.
 
+_LEAST_FIGURES = 16  # With room for fewer in a backward pass, nothing can be fitted.
 _SHORTLIST = 12  # Screened on one request, this many go on to the others.
 _NUDGED = 4  # And this many have their whole number fitted.
 _FITTED = (3, 16)  # Families of faults that are fitted, in a large segment and in a small one.
@@ -33,6 +36,15 @@ class Budget:
 
     faults: int | None = None  # The most faults to replay on one segment; by default, by the segment's size.
     progress: Progress = no_progress
+    decides: bool = True  # Wrong outputs in this survey make the verdict `different`, whatever the search finds.
+
+    @property
+    def watcher(self) -> Watcher | None:
+        return self.progress if isinstance(self.progress, Watcher) else None
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.watcher is not None and self.watcher.wants_to_stop
 
 
 @dataclass(frozen=True)
@@ -40,7 +52,7 @@ class Searched:
     fits: tuple[Guess, ...] = ()  # Best first. More than one means that the data cannot tell them apart.
     sure: bool = False  # They explain too much for chance.
     tried: int = 0
-    untried: int = 0  # Those that the budget left without a replay.
+    is_cut_short: bool = False  # The budget left some without a replay.
     rarer: tuple[Guess, ...] = ()  # They fit as well, and lost only by their odds.
     nearest: tuple[Guess, float] | None = None  # If none fits, one that helps, with the share of the error it leaves.
 
@@ -78,13 +90,14 @@ class Search:
     """Over the same segment in a few requests, the most telling first. It goes in rounds, the likelier faults first."""
 
     def __init__(self, trials: Sequence[Trial], budget: Budget) -> None:
-        self._trials, self._budget, self._balance = trials, budget, Balance(trials)
+        self._trials, self._budget = trials, budget
         self._work, self._is_small = _work(trials[0]), _is_small(trials[0])
+        self._balance = Balance(trials, is_small=self._is_small)
         self._work_from, total = {}, 0
         for layer_id, work in reversed(self._work.items()):
             self._work_from[layer_id] = total = total + work
         self._ranked: dict[Odds, list[Option]] = {}
-        self._replayed = self._untried = 0
+        self._replayed, self._is_cut_short = 0, False
 
     def outside_band(self, *, fit: bool) -> Searched:
         """For values that are known to be wrong. `fit`: try fitted faults too."""
@@ -123,8 +136,11 @@ class Search:
         return bool(guesses) and self._beyond_chance(guesses[0]) >= margin and self._balance.fits(guesses[0])
 
     def _result(self, guesses: Sequence[Guess], margin: float) -> Searched:
-        balance, searched = self._balance, Searched(tried=self._chances(Odds.REMOTE), untried=self._untried)
-        if not guesses:
+        balance, searched = (
+            self._balance,
+            Searched(tried=self._chances(Odds.REMOTE), is_cut_short=self._is_cut_short or self._budget.is_stopped),
+        )
+        if not guesses or self._budget.is_stopped:  # Its rivals may not have had their turn.
             return searched
         best = guesses[0]
         sure = self._beyond_chance(best) >= margin
@@ -145,7 +161,8 @@ class Search:
 
     @property
     def _is_spent(self) -> bool:
-        return self._budget.faults is not None and self._replayed >= self._budget.faults
+        most = self._budget.faults
+        return self._budget.is_stopped or (most is not None and self._replayed >= most)
 
     def _options(self, odds: Odds, given: tuple[Fault, ...] = ()) -> list[Option]:
         """The faults with these odds that may come on top of the given ones, the most promising first."""
@@ -154,23 +171,26 @@ class Search:
 
         def catalogue(layer: Layer, is_narrow: bool) -> Sequence[Fault]:
             self._budget.progress("Ranking mistakes", done[layer.id], len(done))
-            if layer.id in taken:
+            if layer.id in taken or self._budget.is_stopped:
                 return ()
             if self._is_small or self._budget.faults:
                 return faults_of(layer, graph, odds)
             faults = faults_of(layer, graph, odds, only_sporadic=is_narrow)
             affordable = max(int(_RANKING_WORK / len(done) / self._work[layer.id]), _FEWEST)
-            self._untried += len(faults[affordable:])
+            self._is_cut_short |= len(faults) > affordable
             return faults[:affordable]
 
         if self._is_spent:
-            self._untried += sum(len(faults_of(graph[layer_id], graph, odds)) for layer_id in done)
+            self._is_cut_short = True
             return []
-        options = rank(Linearized(self._trials[0], self._balance.noise, given), catalogue)
+        around = Linearized(self._trials[0], self._balance.noise, given)
+        options = rank(around, catalogue)
         if not given:
             self._ranked[odds] = options
         if not given and odds is Odds.RARE:
             options = [*options, *_everywhere([*self._ranked[Odds.COMMON], *options])]
+        if not self._is_small and not self._budget.faults and around.is_nearly_linear:
+            options = [option for option in options if option.promise >= thresholds.LEAST_PROMISE]
         ordered = sorted(options, key=lambda option: -option.promise)
         return [Option((*given, *option.faults), option.effect) for option in ordered]
 
@@ -185,7 +205,7 @@ class Search:
         if near and not self._is_small:
             shortlist = shortlist[: len(near)]  # The others are no rivals.
         guesses = shortlist
-        if list(self._trials) != [self._balance.screen]:
+        if len(self._trials) > 1 or self._balance.screens_roughly:
             guesses = list(filter(None, (self._balance.weigh(guess.faults) for guess in shortlist)))
         if self._is_small and all(guess.energy for guess in guesses):
             guesses += self._balance.exact_matches(near)
@@ -200,7 +220,7 @@ class Search:
             if found and not option.resembles(found):
                 continue
             if self._is_spent or (self._budget.faults is None and spent > _REPLAY_WORK and done >= _FEWEST):
-                self._untried += 0 if found else len(options) - done
+                self._is_cut_short |= not found
                 return
             self._budget.progress("Trying mistakes", done, len(options))
             spent += max(self._work_from[fault.layer.id] for fault in option.faults)
@@ -210,7 +230,7 @@ class Search:
                     found = option
 
     def _screen(self, faults: tuple[Fault, ...]) -> Guess | None:
-        guess = self._balance.weigh(faults, [self._balance.screen])
+        guess = self._balance.screen(faults)
         self._replayed += guess is not None
         return guess
 
@@ -230,20 +250,20 @@ class Search:
 
     def _fitted(self) -> Iterator[Guess]:
         requests = [Linearized(trial, self._balance.noise) for trial in self._trials]
-        if not requests[0].overflowed:
+        if not requests[0].overflowed and requests[0].affordable(_LEAST_FIGURES) == _LEAST_FIGURES:
             faults = fitted_faults(requests, _FITTED[self._is_small], self._budget.progress)
+            faults = takewhile(lambda _: not self._budget.is_stopped, faults)
             yield from filter(None, (self._balance.weigh((fault,)) for fault in faults))
 
     def _with_second_fault(self, guesses: Sequence[Guess]) -> list[Guess]:
         """The best guess may help and yet leave something. Empty unless a common fault surely explains that."""
-        balance, untried = self._balance, self._untried
+        balance = self._balance
         listed = by_error(guess for guess in guesses if not guess.is_fitted)
         common = [guess for guess in listed if guess.odds is Odds.COMMON]
         for first in dict.fromkeys([*common[:1], *listed[:1]]):
             if balance.evidence(balance.healthy, first) < thresholds.RIVAL:
                 continue
             pairs = balance.likeliest(self._round(self._options(Odds.COMMON, first.faults)))
-            self._untried = untried
             needed = math.log(self._chances(Odds.COMMON) or 1) + thresholds.SURE
             if pairs and balance.evidence(first, pairs[0]) >= needed and balance.fits(pairs[0]):
                 return pairs

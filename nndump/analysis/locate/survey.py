@@ -79,12 +79,21 @@ def survey(
     assert network.graph is not None
     graph, backend = network.graph, choose_backend(network, requests, in_float=in_float)
 
-    def measured(band: Arithmetic) -> _Surveyor:
-        return _measured(graph, requests, backend.applied(band), baseline, budget)
+    surveyors: dict[int, _Surveyor] = {}
 
-    strict = measured(BeforeQuantization(graph) if in_float else AnyBackend(backend=backend.sure_name))
+    def measured(band: Arithmetic) -> _Surveyor:
+        if id(band) not in surveyors:
+            surveyors[id(band)] = _measured(graph, requests, backend.applied(band), baseline, budget)
+        return surveyors[id(band)]
+
+    narrowest = BeforeQuantization(graph) if in_float else AnyBackend(backend=backend.sure_name)
+    strict = measured(narrowest)
     failures = strict.failures
     wider = [] if in_float else list(allowances(network, backend.sure_name, failures))
+    if budget.watcher and budget.decides and failures:
+        surveyed = map(measured, (narrowest, *(allowance.band for allowance in wider)))
+        if all(any(one.agreement.exceeds for one in each.outputs.values()) for each in surveyed):
+            budget.watcher.found_wrong()
     # No fault turns float32 values into float16's, so a search in float32 would be in vain.
     ran_in_half = bool(wider) and wider[0].is_wide and all(failure.in_half for failure in failures)
     best = None if ran_in_half else strict.explain(budget)

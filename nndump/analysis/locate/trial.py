@@ -30,7 +30,7 @@ from nndump.core.capture import output_numbers
 from nndump.core.ops import is_scratch
 from nndump.core.wording import bracketed
 from nndump.replay.arithmetic import AnyBackend, Arithmetic
-from nndump.replay.executor import Replay, replay
+from nndump.replay.executor import Finish, Replay, replay
 from nndump.replay.rounding import last_place
 
 Variables = Mapping[Port, ObservedTensor | None]
@@ -217,17 +217,20 @@ class Trial:
         """The targets that are outside the band."""
         return [port for port, agreement in self.agreements.items() if agreement.exceeds]
 
-    def predict(self, faults: Sequence[Fault]) -> list[FloatArray] | None:
+    def predict(self, faults: Sequence[Fault], finish: Finish | None = None) -> list[FloatArray] | None:
         """The targets if the backend made these faults; None if they change nothing here, or cannot be run."""
-        values, before = self.values_with(faults), self.baseline.values
+        values, before = self.values_with(faults, finish), self.baseline.values
         if values is None or all(values[port] is before[port] for port in self.targets):
             return None
         return [values[port] for port in self.targets]
 
-    def values_with(self, faults: Sequence[Fault]) -> dict[Port, FloatArray] | None:
-        """Every tensor, with these faults; None if they cannot be run. What they leave alone is the baseline's own."""
+    def values_with(self, faults: Sequence[Fault], finish: Finish | None = None) -> dict[Port, FloatArray] | None:
+        """Every tensor, with these faults; None if they cannot be run. What they leave alone is the baseline's own.
+
+        `finish` rounds what they change, in place of the trial's arithmetic.
+        """
         before, wrong = self.baseline.values, {fault.layer.id: fault.layer for fault in faults}
-        values, kernel, finish = dict(before), kernel_with(faults, before), self.arithmetic.expected()
+        values, kernel, finish = dict(before), kernel_with(faults, before), finish or self.arithmetic.expected()
         changed: set[Port] = set()
         for layer in self.layers:
             if layer.id not in wrong and changed.isdisjoint(layer.inputs):
