@@ -11,9 +11,10 @@ from dataclasses import replace
 import numpy as np
 
 from nndump.core import Array, FloatArray, Graph, Layer, Port
+from nndump.core.ops import kind_of
 from nndump.replay.exact import Exact
 from nndump.replay.exact.fixed_point import integers
-from nndump.replay.exact.rules import CLAMPS, F32, MISFIT, Grid, kind_of
+from nndump.replay.exact.rules import CLAMPS, F32, MISFIT, Grid
 from nndump.replay.executor import Replay, as_declared, correct, replay
 from nndump.replay.layers import KERNELS, UnsupportedLayer
 from nndump.replay.layers.base import expect

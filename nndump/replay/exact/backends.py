@@ -6,12 +6,12 @@ from functools import cached_property
 import numpy as np
 
 from nndump.core import Array, DataType, FloatArray, Graph, Layer, NndumpError, Port
-from nndump.core.ops import moves_only
+from nndump.core.ops import kind_of, moves_only
 from nndump.replay.arithmetic import AnyBackend, Arithmetic, Jitter
 from nndump.replay.exact.compute_library import CPU_ACC, GPU_ACC
 from nndump.replay.exact.cpu_ref import CPU_REF
 from nndump.replay.exact.litert import BUILTIN, REFERENCE
-from nndump.replay.exact.rules import CLAMPS, FLOATS, MISFIT, SUMS, Grid, OfSums, Rule, Rules, Site, kind_of
+from nndump.replay.exact.rules import CLAMPS, FLOATS, MISFIT, SUMS, Grid, OfSums, Rule, Rules, Site
 from nndump.replay.exact.xnnpack import XNNPACK
 from nndump.replay.executor import Finish, as_declared
 from nndump.replay.rounding import storage_type

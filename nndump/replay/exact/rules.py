@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from nndump.core import Array, DataType, FloatArray, Graph, Layer, TensorInfo
+from nndump.core.ops import kind_of
 from nndump.replay.exact.fixed_point import Multiplier, Rounding, integers
 from nndump.replay.executor import correct
 from nndump.replay.layers.base import UnsupportedLayer, channels_first, from_nhwc, image
@@ -220,21 +221,6 @@ class Site:
             return rescale(self.input.steps(exact * counts), counts)
 
         return rule
-
-
-_CHOICES = {
-    "Activation": "function",
-    "ElementwiseBinary": "operation",
-    "ElementwiseUnary": "operation",
-    "Pooling2d": "method",
-    "Reduce": "operation",
-    "Resize": "method",
-}
-
-
-def kind_of(layer: Layer) -> str:
-    """The type, or the function that it is told to compute: `Softmax`, `Sigmoid`, `Average`."""
-    return str(layer.params.get(_CHOICES.get(layer.type, ""), layer.type))
 
 
 def averaged_counts(layer: Layer, x: FloatArray, exact: FloatArray) -> Array:
