@@ -10,16 +10,18 @@ from nndump.cli.comparing import Reporting, comparing_options, tolerance_options
 _PATH = click.Path(path_type=Path)
 
 
-@click.command("check", short_help="Judge one dump directory against a replay on this machine.")
+@click.command("check", short_help="Judge one capture against a replay on this machine.")
 @click.argument("directory", type=_PATH)
-@click.option("--model", type=_PATH, metavar="FILE", help="The .tflite that the application ran.")
+@click.option("--model", type=_PATH, metavar="FILE", help="The .tflite or .armnn that the application ran.")
 @click.option("--layers", type=_PATH, help="Layer values kept elsewhere: a Debug log or a -F folder.")
 @tolerance_options
 @comparing_options
 def command(directory: Path, reporting: Reporting, **options: Any) -> None:
     """Say whether the outputs in DIRECTORY follow from its network and inputs, and if not, at which layer and why.
 
-    With --model, also say where the driver's conversion changed the model. It stands in for a missing .armnn too.
+    DIRECTORY is a driver's dump directory, a folder with files such as input0.npy and output0.npy, or an archive of
+    either. A folder needs --model. With a dump directory, --model also shows where the driver's conversion changed the
+    model, and stands in for a missing .armnn.
 
     Exit status: 0 same or noise, 1 different, 2 incomplete or an error.
     """

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from nndump.cli.comparing import Reporting, comparing_options, tolerance_options
+from nndump.cli.run_options import input_options
 from nndump.cli.tensor_options import tensor_info, tensor_options
 
 _PATH = click.Path(path_type=Path)
@@ -14,8 +15,7 @@ _PATH = click.Path(path_type=Path)
 @click.command("diff", short_help="Compare a candidate with a reference, and name the faulty layer.")
 @click.argument("reference", type=_PATH)
 @click.argument("candidate", type=_PATH)
-@click.argument("more", metavar="", nargs=-1, type=_PATH)
-@click.option("-i", "--input", "inputs", metavar="X...", type=_PATH, multiple=True, help="Run two models on these.")
+@input_options("Two models are run on it.")
 @tolerance_options
 @click.option("--layers", type=_PATH, help="The candidate's layer values: a Debug log or a -F folder.")
 @click.option("--reference-layers", type=_PATH, help="The reference's layer values.")
@@ -25,8 +25,6 @@ _PATH = click.Path(path_type=Path)
 def command(
     reference: Path,
     candidate: Path,
-    more: tuple[Path, ...],
-    inputs: tuple[Path, ...],
     dtype: str | None,
     scale: float | None,
     zero_point: int | None,
@@ -47,8 +45,4 @@ def command(
     from nndump.api.diffing import diff
 
     info = tensor_info(dtype, scale, zero_point, shape)
-    if more and len(inputs) != 1:
-        raise click.UsageError(f"{more[0]} is one too many; give --input once before all inputs, or before each.")
-    reporting.run(
-        lambda progress: diff(reference, candidate, inputs=inputs + more, info=info, progress=progress, **options)
-    )
+    reporting.run(lambda progress: diff(reference, candidate, info=info, progress=progress, **options))

@@ -91,7 +91,7 @@ def export_options(tables: tuple[str, ...] = COMPARISON_TABLES, *, junit: bool =
 def _take_exports(given: dict[str, Any]) -> Exports:
     named = [(name, given.pop(option, None)) for option, name in _FORMAT_OPTIONS.items()]
     files = tuple((name.lower(), path) for name, path in [*named, *given.pop("others")] if path is not None)
-    sources = tuple(value for value in given.values() if isinstance(value, Path))
+    sources = tuple(value for value in (*given.values(), *given.get("inputs", ())) if isinstance(value, Path))
     exports = Exports(files, sources, given.pop("table"), not given.pop("no_values"), given.pop("force"))
     formats = {name for name, _ in files}
     if exports.table and "csv" not in formats:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import click
 
-from nndump.cli.device_options import device_options
 from nndump.cli.exporting import PROFILE_TABLES, Exports, export_options
 from nndump.cli.output import emit, json_option, progress_bar
+from nndump.cli.run_options import device_options, input_options
 
 _PATH = click.Path(path_type=Path)
 
@@ -21,7 +21,7 @@ _PATH = click.Path(path_type=Path)
 @click.option("--against", type=_PATH, metavar="OTHER", help="Show what changed since this baseline.")
 @click.option("--fail-over", type=float, metavar="PERCENT", help="Exit 1 if the total grew by more than this.")
 @device_options("Run the model SRC there, and read its counters: ethosu.")
-@click.option("-i", "--input", "inputs", metavar="X", type=_PATH, multiple=True, help="An input; zeros by default.")
+@input_options("With --device; zeros by default.")
 @click.option("--event", "events", metavar="E[,E]", multiple=True, help="A PMU event's name or id, or all.")
 @click.option("--runs", type=click.IntRange(min=1), metavar="N", help="How often to count each event; 5 by default.")
 @click.option(

@@ -4,25 +4,15 @@ from pathlib import Path
 
 import click
 
-from nndump.cli.device_options import device_options
 from nndump.cli.output import emit, force_option, json_option, progress_bar
+from nndump.cli.run_options import device_options, input_options
 
 _PATH = click.Path(path_type=Path)
 
 
 @click.command("run")
 @click.argument("model", type=_PATH)
-@click.argument("more", metavar="--input X...", nargs=-1, type=_PATH)
-@click.option(
-    "-i",
-    "--input",
-    "inputs",
-    metavar="X",
-    type=_PATH,
-    multiple=True,
-    required=True,
-    help="A .npy, raw or dump file, or a dump directory.",
-)
+@input_options(required=True)
 @click.option("-o", "--output", metavar="DIR", type=_PATH, required=True, help="The directory to write.")
 @device_options()
 @click.option("--layers", is_flag=True, help="Also write every layer's values.")
@@ -31,7 +21,6 @@ _PATH = click.Path(path_type=Path)
 @json_option
 def command(
     model: Path,
-    more: tuple[Path, ...],
     inputs: tuple[Path, ...],
     output: Path,
     device: str | None,
@@ -50,14 +39,10 @@ def command(
     from nndump.api.running import run
     from nndump.report.running import run_json, run_text
 
-    if more and len(inputs) > 1:
-        raise click.UsageError(
-            "give --input once before all the files, or once before each, so that their order is clear."
-        )
     with progress_bar() as progress:
         result = run(
             model,
-            inputs + more,
+            inputs,
             output,
             device=device,
             device_options=device_options,

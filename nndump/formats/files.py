@@ -58,6 +58,11 @@ def atomic_write(path: Path, *, force: bool = False) -> Iterator[BinaryIO]:
         raise _unwritable(path, error) from error
 
 
+def refuse_file(directory: Path) -> None:
+    if directory.exists() and not directory.is_dir():
+        raise NndumpError(f"{directory}: is a file; name a directory.")
+
+
 @contextmanager
 def staged_directory(directory: Path, replaceable: Callable[[], Sequence[Path]]) -> Iterator[Path]:
     """A place to write, whose entries move to `directory` only if all goes well. A second writer is refused.
@@ -65,6 +70,7 @@ def staged_directory(directory: Path, replaceable: Callable[[], Sequence[Path]])
     `replaceable` is called once no other writer can add to `directory`. It returns the files and folders that must go
     when the new ones arrive, or raises if they may not.
     """
+    refuse_file(directory)
     existed = directory.exists()
     directory.mkdir(parents=True, exist_ok=True)
     with _sole_writer(directory):

@@ -49,6 +49,9 @@ def started(arguments, **options):
         "convert a a/0_network.armnn --to npz",
         "convert a/0_1.dump_Input0.dump m.tflite --to raw --model m.tflite",
         "graph a --against b -o b/0_networkgraph.dot",
+        "debug a/0_network.armnn --device replay -i a/0_1.dump_Input0.dump --csv a/0_1.dump_Input0.dump",
+        "diff a/0_network.armnn b/0_network.armnn -i a/0_1.dump_Input0.dump a/0_2.dump_Input0.dump"
+        " --junit a/0_2.dump_Input0.dump",
         "show raw.png --dtype uint8 -o raw.png",
     ],
 )
@@ -133,3 +136,9 @@ def test_names_stay_text(cli, tmp_path, monkeypatch):
         cells = [cell for row in csv.reader(table.read_text(encoding="utf-8").splitlines()) for cell in row]
         assert any("=1+1" in cell for cell in cells)
         assert not any(cell.startswith("=") for cell in cells)
+
+
+@pytest.mark.parametrize("command", ["run", "debug"])
+def test_a_file_is_no_output_directory(command, cli, here):
+    result = cli(command, "a/0_network.armnn", "--device", "replay", "-i", "a", "-o", "m.tflite")
+    assert (result.exit_code, result.stderr) == (2, "error: m.tflite: is a file; name a directory.\n")
