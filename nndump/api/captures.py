@@ -5,10 +5,11 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
+from nndump.capture.archive import archive_of
 from nndump.capture.problems import reported
 from nndump.capture.renaming import Renaming, move, plan_renaming
 from nndump.capture.scan import scan
-from nndump.core import Capture, Problem, TensorInfo
+from nndump.core import Capture, NndumpError, Problem, TensorInfo
 from nndump.formats.tensor_files import tensor_format
 
 
@@ -57,6 +58,8 @@ def rename(
 
     `assign` states ids, by file name or timestamp. No file is ever overwritten.
     """
+    if archive := archive_of(Path(directory)):
+        raise NndumpError(f"{archive}: is an archive, which nndump never changes; unpack it, and name the folder.")
     renaming = plan_renaming(Path(directory), assign or {})
     if not dry_run:
         for source, target in renaming.renamed.items():

@@ -11,7 +11,7 @@ from nndump.core import NndumpError, NndumpWarning
 from nndump.devices import SetupError
 from nndump.devices.android.driver_service import Found, Plan, Session, inspect, make_plan
 from nndump.devices.android.phone import Phone, scratch_folder
-from nndump.formats.files import refuse_overwrite, staged_directory
+from nndump.formats.files import refuse_file, refuse_overwrite, staged_directory
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,7 @@ def _nothing_dumped(phone: Phone) -> NndumpError:
 
 def _replaceable(directory: Path, force: bool) -> list[Path]:
     """An earlier capture's files. All must go, since network ids start again at 0."""
-    if directory.exists() and not directory.is_dir():
-        raise NndumpError(f"{directory}: is a file; name a directory.")
+    refuse_file(directory)
     earlier = [path for path in sorted(directory.glob("*")) if parse_name(path) or log_owner(path) is not None]
     for path in earlier:
         refuse_overwrite(path, force)

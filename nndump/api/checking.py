@@ -12,6 +12,7 @@ from nndump.api.sources import Sources
 from nndump.capture.archive import on_disk
 from nndump.capture.scan import is_capture, scan
 from nndump.core import NndumpError, Progress, no_progress
+from nndump.formats.models import has_weights
 from nndump.replay.exact import backend_named
 
 
@@ -37,7 +38,9 @@ def check(
     path, model_path = Path(directory), on_disk(Path(model)) if model else None
     limits, backend = Tolerance.of(tolerance, atol, rtol), backend_named(backend)
     if path.is_file() and not is_capture(path):
-        raise NndumpError(f"{path}: is a file; check takes a dump directory, a folder of tensors or an archive.")
+        way_out = " A model goes in --model, or to `nndump debug`." if has_weights(path) else ""
+        takes = "check takes a dump directory, a folder of tensors or an archive"
+        raise NndumpError(f"{path}: is a file; {takes}.{way_out}")
     capture = scan(path, Path(layers) if layers else None, model_path)
     sources = Sources(model_path)
     if sources.named and sources.named.graph.structure_only:

@@ -26,6 +26,7 @@ from nndump.devices import Device, litert, open_device
 from nndump.devices.base import read_model
 from nndump.formats.editing import Editor
 from nndump.formats.files import atomic_write, staged_directory
+from nndump.formats.models import is_tflite
 from nndump.formats.npy_array import write_npy
 from nndump.replay.exact import backend_named
 from nndump.report.debugging import reproducer_readme
@@ -66,7 +67,7 @@ def debug(
         opened = stack.enter_context(open_device(device, device_options))
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nndump-")))
         reference = None
-        if runnable.suffix.lower() == ".tflite" and litert.available():
+        if is_tflite(runnable) and litert.available():
             reference = stack.enter_context(closing(litert.LiteRt(timeout=litert.REFERENCE_TIMEOUT)))
         lab = Lab(opened, Judge(backend_named(backend) or opened.backend, budget), scratch, progress, reference)
         editor, notes = lab.edit(runnable), list[str]()

@@ -19,6 +19,7 @@ from nndump.api.sources import Sources
 from nndump.capture.archive import on_disk
 from nndump.capture.scan import is_capture, scan
 from nndump.core import Capture, NndumpError, Progress, Request, StoredTensor, Tensor, TensorInfo, no_progress
+from nndump.formats.models import has_weights
 from nndump.replay.exact import backend_named
 
 Side = str | PathLike[str] | Tensor | npt.ArrayLike
@@ -68,12 +69,8 @@ def diff(
     return replace(comparison, reference=paths[0], candidate=paths[1])
 
 
-def _is_model(side: str | PathLike[str]) -> bool:
-    return Path(side).suffix.lower() in (".tflite", ".armnn")
-
-
 def _model(side: Side) -> Path:
-    if not (isinstance(side, str | PathLike) and _is_model(side)):
+    if not (isinstance(side, str | PathLike) and has_weights(Path(side))):
         name = side if isinstance(side, str | PathLike) else "an array"
         raise NndumpError(f"{name}: is no .tflite or .armnn file, and --input is for comparing two models.")
     return on_disk(Path(side))
@@ -82,7 +79,7 @@ def _model(side: Side) -> Path:
 def _open(
     side: Side, layers: str | PathLike[str] | None, model: str | PathLike[str] | None, info: TensorInfo | None
 ) -> Capture:
-    if isinstance(side, str | PathLike) and _is_model(side):
+    if isinstance(side, str | PathLike) and has_weights(Path(side)):
         ways = "give two models with --input X, or hold a capture against one with `nndump check DIR --model`"
         raise NndumpError(f"{side}: is a model; {ways}.")
     is_path = isinstance(side, str | PathLike)

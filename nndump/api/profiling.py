@@ -13,6 +13,7 @@ from nndump.analysis.timing.results import Timing
 from nndump.analysis.timing.summary import analyse, model_costs
 from nndump.api import run_inputs
 from nndump.api.counting import DEFAULT_RUNS, Counting
+from nndump.capture.archive import on_disk
 from nndump.capture.directory import read_networks
 from nndump.capture.join import join
 from nndump.capture.listing import find_listing, list_directory
@@ -59,7 +60,7 @@ def profile(
     if fail_over is not None and not 0 <= fail_over < math.inf:
         raise NndumpError(f"--fail-over is {fail_over}; give a percentage of 0 or more.")
     hertz = None if clock is None else _hertz(clock)
-    graph = read_graph(Path(model)) if model is not None else None
+    graph = read_graph(on_disk(Path(model))) if model is not None else None
     sources = run_inputs.as_sources(inputs)
     names = events.split(",") if isinstance(events, str) else [str(event) for event in events]
     if device is None and (device_options or sources or names or runs is not None):
@@ -111,7 +112,7 @@ class _Reader:
     def source(self, source: Source, number: int | None) -> Timing:
         if isinstance(source, Profiler):
             return analyse(source.result(), self.model, clock=self.clock)
-        path = Path(source)
+        path = on_disk(Path(source))
         if path.is_dir():
             return self.network(_chosen(path, _profiled_networks(path), number))
         if _is_model(path) and self.counting:
@@ -140,9 +141,9 @@ class _Reader:
 
     def baseline(self, source: Source, number: int | None, timing: Timing) -> Timing:
         """Ids follow the order in which models were loaded, so a directory's network is chosen by its layers."""
-        if isinstance(source, Profiler) or not Path(source).is_dir():
+        if isinstance(source, Profiler) or not on_disk(Path(source)).is_dir():
             return self.source(source, number)
-        networks = _profiled_networks(Path(source))
+        networks = _profiled_networks(on_disk(Path(source)))
         if len(networks) == 1:
             return self.network(*networks.values())
         plain = replace(self, model=None)

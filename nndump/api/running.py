@@ -12,6 +12,7 @@ import numpy.typing as npt
 
 from nndump.analysis.run_results import OutputSummary, RunResult
 from nndump.api.run_inputs import Given, Source, as_sources, as_tensor, at_size_of, gather, paths_in
+from nndump.capture.archive import on_disk
 from nndump.capture.names import log_name, parse_name
 from nndump.capture.profiler import Profiler
 from nndump.capture.recorder import Recorder
@@ -21,7 +22,7 @@ from nndump.core.wording import count
 from nndump.devices import Device, LayerDevice, Placement, Run, Where, open_device
 from nndump.devices.base import no_layer_values, read_model
 from nndump.devices.host import Host, HostModel, Timer, untimed
-from nndump.formats.files import refuse_overwrite, staged_directory
+from nndump.formats.files import refuse_file, refuse_overwrite, staged_directory
 from nndump.formats.models import sized_model
 from nndump.replay.feeding import fit
 
@@ -36,7 +37,7 @@ class Model:
     """
 
     def __init__(self, path: str | PathLike[str]) -> None:
-        self._engine = self._resized = HostModel(Path(path))
+        self._engine = self._resized = HostModel(on_disk(Path(path)))
         self.graph: Graph = self._engine.graph
         self.inputs: tuple[TensorInfo, ...] = self.graph.bound_infos("Input")
         self.outputs: tuple[TensorInfo, ...] = self.graph.bound_infos("Output")
@@ -87,12 +88,12 @@ def run(
     `device` is where to run it, as `--device` names it; by default in replay.
     """
     path, directory = Path(model), Path(output)
-    graph = read_model(path)
+    graph = read_model(on_disk(path))
     sources = as_sources(inputs)
     replaceable = partial(_replaceable, directory, [path, *paths_in(sources)], force)
     replaceable()  # Refuse before the inputs are read.
     notes: list[str] = []
-    sized = at_size_of(path, graph, sources)
+    sized = at_size_of(on_disk(path), graph, sources)
     graph = read_model(sized)
     requests = read_requests(sized, graph, sources, notes)
     with open_device(device or "replay", device_options) as opened, staged_directory(directory, replaceable) as staging:
@@ -213,8 +214,7 @@ def _timer(profiler: Profiler, directory: Path) -> Timer:
 
 def _replaceable(directory: Path, sources: Sequence[Path], force: bool) -> list[Path]:
     """The files of an earlier network 0. All must go, or its requests would pass for this run's."""
-    if directory.exists() and not directory.is_dir():
-        raise NndumpError(f"{directory}: is a file; name a directory.")
+    refuse_file(directory)
     names = {path: parse_name(path) for path in sorted(directory.glob("*"))}
     earlier = [path for path, name in names.items() if name and name.network == _NETWORK]
     earlier += [path for path in names if path.name == log_name(_NETWORK)]

@@ -24,10 +24,11 @@ class Contents:
     warnings: tuple[str, ...] = ()
 
 
-def read_contents(path: Path, model: Path | None, info: TensorInfo | None) -> Contents:
-    path = path if path.exists() else on_disk(path)
+def read_contents(named: Path, model: Path | None, info: TensorInfo | None) -> Contents:
+    path, model = on_disk(named), model and on_disk(model)
     if path.is_dir() and not list_directory(path).layer_files:
-        raise NndumpError(f"{path}: is a directory; list it with `nndump ls`, or name a file in it.")
+        what = "a directory" if named.is_dir() else "an archive of a directory"
+        raise NndumpError(f"{named}: is {what}; list it with `nndump ls`, or name a file in it.")
     kind = "debug" if path.is_dir() else tensor_format(path)
     untyped = kind == "raw" and not (model or info)
     summaries = None

@@ -11,7 +11,7 @@ from nndump.analysis.pairing.models import has_model
 from nndump.core import Array, Capture, Network, Port, Tensor
 from nndump.devices import litert
 from nndump.devices.borrowing import draws_random_numbers, lacking, with_borrowed
-from nndump.formats.models import read_with_indices, sized_model
+from nndump.formats.models import is_tflite, read_with_indices, sized_model
 
 
 def open_source(path: Path, kernels: litert.LiteRt | None = None) -> Source:
@@ -29,7 +29,7 @@ def open_source(path: Path, kernels: litert.LiteRt | None = None) -> Source:
 
 
 def _litert_runs(path: Path | None) -> bool:
-    return path is not None and path.suffix.lower() == ".tflite" and litert.available()
+    return path is not None and is_tflite(path) and litert.available()
 
 
 def _has_tflite(network: Network) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
+from nndump.capture.archive import on_disk
 from nndump.capture.directory import dump_in_context
 from nndump.core import DataType, NndumpError, NndumpWarning, Quantization, Tensor, TensorInfo
 from nndump.formats.tensor_files import stored_tensor
@@ -29,8 +30,9 @@ def load(
     Missing elements and inferred types raise an `NndumpWarning`.
     """
     given = described(info, dtype, scale, zero_point, shape)
-    stored, doubts = dump_in_context(Path(path), given) if Path(path).is_file() else (None, [])
-    tensor = (stored or stored_tensor(Path(path), given)).load()
+    file = on_disk(Path(path))
+    stored, doubts = dump_in_context(file, given) if file.is_file() else (None, [])
+    tensor = (stored or stored_tensor(file, given)).load()
     for note in [doubt.message for doubt in doubts] + notes_on(Path(path), tensor, given):
         warnings.warn(note, NndumpWarning, stacklevel=2)
     return tensor

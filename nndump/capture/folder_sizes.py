@@ -7,7 +7,7 @@ from nndump.capture.folder_request import Placing
 from nndump.capture.tensor_names import TensorNames
 from nndump.core import Graph, NndumpError, Problem, Request, StoredTensor
 from nndump.core.wording import numbered
-from nndump.formats.models import read_graph, sized_model
+from nndump.formats.models import is_tflite, read_graph, sized_model
 from nndump.formats.tensor_files import shape_in_file, tensor_format
 
 
@@ -34,7 +34,7 @@ class Sizes:
 
     def _resized(self, placing: Placing, *, any_size: bool, stacks: bool) -> TensorNames | None:
         model, graph = self._stored.path, self._stored.graph
-        if not model or model.suffix.lower() != ".tflite":
+        if not model or not is_tflite(model):
             return None
         shapes = [
             shape_in_file(placing.offered[index], info.dtype) if _may_differ(placing, index) else None

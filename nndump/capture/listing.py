@@ -10,6 +10,7 @@ from nndump.capture.names import DumpFile, Kind, NetworkFile, natural_order, par
 from nndump.core import NndumpError
 from nndump.core.wording import some
 from nndump.formats import number_text
+from nndump.formats.models import has_weights
 
 REQUEST_PARTS = ("input", "inputs", "output", "outputs", "layers", "tensors")
 """Sub-folders that hold a part of one request."""
@@ -39,7 +40,7 @@ class Listing:
     @property
     def models(self) -> list[Path]:
         """Those under names of the user's own."""
-        return [path for path in self.others if path.suffix.lower() in (".tflite", ".armnn")]
+        return [path for path in self.others if has_weights(path)]
 
     def below(self) -> list["Listing"]:
         return [list_directory(folder) for folder in self.folders if os.access(folder, os.R_OK | os.X_OK)]

@@ -7,6 +7,7 @@ from pathlib import Path
 from nndump.capture.dumps import shapes_agree
 from nndump.capture.join.likeness import differences
 from nndump.core import Graph, Layer
+from nndump.formats.models import is_tflite
 
 _ARM_NN = {"CpuRef", "CpuAcc", "GpuAcc"}
 _ENDS = ("Input", "Output", "Constant")
@@ -18,12 +19,11 @@ def numbered_by_recorder(model: Graph, path: Path, dot: Graph) -> Graph | None:
     An optimizer gives every node a backend, and no driver writes a .tflite.
     """
     backends = {node.backend for node in dot} - {None}
-    is_tflite = path.suffix.lower() == ".tflite"
-    if backends and not is_tflite:
+    if backends and not is_tflite(path):
         return None
     if len(model) == len(dot) and all(map(_is_drawn_as, model, dot)):
         pairs = list(zip(model, dot, strict=True))
-    elif is_tflite and not backends & _ARM_NN:
+    elif is_tflite(path) and not backends & _ARM_NN:
         pairs = _by_name(model, dot)  # The release that wrote it made other layers of some operators.
     else:
         return None

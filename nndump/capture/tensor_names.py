@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from nndump.core import Graph, Port
+from nndump.formats.models import is_tflite
 
 _INDEX = re.compile(r"(?:tensor|t)?_?([0-9]{1,9})(?:_(.+))?")
 _OPERATOR = re.compile(r"op(?:erator)?_?([0-9]{1,9})")
@@ -76,7 +77,7 @@ class TensorNames:
 
     @cached_property
     def _tensors(self) -> list[ModelTensor]:
-        if self.path and self.path.suffix.lower() == ".tflite":
+        if self.path and is_tflite(self.path):
             return _tflite_tensors(self.path, self.graph)
         return list(dict.fromkeys(_layer_outputs(self.graph)))
 

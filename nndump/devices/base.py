@@ -14,7 +14,7 @@ import numpy as np
 from nndump.core import Array, FormatError, Graph, NndumpError, Port, Progress, Tensor, TensorInfo
 from nndump.core.profile import Profile
 from nndump.core.wording import count, numbered
-from nndump.formats.models import read_graph
+from nndump.formats.models import has_weights, is_tflite, read_graph
 
 DEFAULT_TIMEOUT = 60.0
 
@@ -164,7 +164,7 @@ def no_layer_values(device: str) -> SetupError:
 
 def read_model(path: Path) -> Graph:
     """A model with weights. Runs in a row share one reading, until the file changes."""
-    if path.suffix.lower() not in (".armnn", ".tflite"):
+    if not has_weights(path):
         path.stat()
         raise FormatError(path, "is not a model with weights; give an .armnn or .tflite file.")
     with path.open("rb") as file:
@@ -178,7 +178,7 @@ def _read_model(path: Path, digest: bytes) -> Graph:
 
 def read_tflite_model(device: str, path: Path) -> Graph:
     graph = read_model(path)
-    if path.suffix.lower() != ".tflite":
+    if not is_tflite(path):
         raise SetupError(f"{path}: {device} runs only .tflite models; an .armnn needs adb:armnn or exec:.")
     return graph
 

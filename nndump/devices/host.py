@@ -9,6 +9,7 @@ from nndump.core import Layer, NndumpError, Port, Tensor
 from nndump.devices import litert
 from nndump.devices.base import DEFAULT_TIMEOUT, Options, Placement, Refusal, Run, SetupError, Where, read_model
 from nndump.devices.borrowing import lacking
+from nndump.formats.models import is_tflite
 from nndump.replay.exact import backend_named, builds
 from nndump.replay.executor import Replay, as_declared, input_ports, replay
 from nndump.replay.layers import KERNELS
@@ -110,7 +111,7 @@ class HostModel:
         return next((self.graph[each] for each in result.unsupported if needed & self.graph.downstream(each)), None)
 
     def _fall_back(self, reason: str) -> None:
-        if self.path.suffix.lower() != ".tflite":
+        if not is_tflite(self.path):
             raise Refusal(f"{self.path}: {reason}. If you have the .tflite model, run that.")
         if not litert.available():
             raise Refusal(f"{self.path}: {reason}. LiteRT may run it: {litert.INSTALL_HINT}.")

@@ -51,7 +51,7 @@ def available() -> bool:
 
 
 def open_litert(kernels: str, given: Mapping[str, str]) -> "LiteRt":
-    name = f"litert:{kernels}"
+    name = f"litert:{kernels}".removesuffix(":")
     if kernels not in KERNELS:
         raise SetupError(f"{name}: is not a device; LiteRT has {', '.join(f'litert:{each}' for each in KERNELS)}.")
     options = Options(name, given)

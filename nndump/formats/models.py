@@ -10,6 +10,15 @@ from nndump.formats.dot import read_dot
 MODEL_SUFFIXES = (".armnn", ".dot", ".gv", ".tflite")
 
 
+def has_weights(path: Path) -> bool:
+    """Whether it is named as a model that can be run, which a DOT cannot."""
+    return path.suffix.lower() in (".armnn", ".tflite")
+
+
+def is_tflite(path: Path) -> bool:
+    return path.suffix.lower() == ".tflite"
+
+
 def read_graph(path: Path) -> Graph:
     suffix = path.suffix.lower()
     if suffix not in MODEL_SUFFIXES:
@@ -24,7 +33,7 @@ def read_graph(path: Path) -> Graph:
 
 def read_with_indices(path: Path) -> tuple[Graph, dict[Port, int]]:
     """The graph and, for a .tflite, the index that each of its tensors has in the file."""
-    if path.suffix.lower() != ".tflite":
+    if not is_tflite(path):
         return read_graph(path), {}
     from nndump.formats.tflite import read_with_ports
 
@@ -40,7 +49,7 @@ def sized_model(
     A shape is None where a file does not tell. `resizing.sized_for` has the options.
     """
     stored = (info.known_shape for info in graph.bound_infos("Input"))
-    if path.suffix.lower() != ".tflite" or all(new in (None, old) for new, old in zip(shapes, stored, strict=False)):
+    if not is_tflite(path) or all(new in (None, old) for new, old in zip(shapes, stored, strict=False)):
         return path
     from nndump.formats.tflite.resizing import sized_for
 

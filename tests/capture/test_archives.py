@@ -137,3 +137,29 @@ def test_damage_is_an_error_or_loses_no_request(tmp_path, format):
         else:
             assert blocking(capture) or len(capture.networks[0].requests) == 2
     assert refused > 10
+
+
+@pytest.fixture
+def bug_report(tmp_path):
+    return Path(shutil.make_archive(str(tmp_path / "bug"), "zip", SAMPLES, "int8"))
+
+
+def test_a_packed_profile_is_the_folders(bug_report):
+    timing = nndump.profile(bug_report, model=bug_report / "0_network.armnn", against=bug_report)
+    assert timing.total == nndump.profile(SAMPLES / "int8").total
+    assert not timing.against.failed
+
+
+def test_a_packed_model_runs_on_packed_inputs(bug_report, tmp_path):
+    nndump.run(bug_report / "0_network.armnn", bug_report, tmp_path / "run")
+    (output,) = nndump.load_model(bug_report / "0_network.armnn").run(nndump.load(bug_report / "0_1.dump_Input0.dump"))
+    assert output.data.tolist() == nndump.load(tmp_path / "run/0_1.dump_Output0.dump").data.tolist()
+    assert nndump.diff(SAMPLES / "int8", tmp_path / "run").verdict.exit_code == 0
+
+
+@pytest.mark.parametrize(("command", "way_out"), [("show", "nndump ls"), ("rename", "unpack it")])
+def test_a_command_that_takes_no_archive_says_what_to_do(command, way_out, bug_report, cli):
+    result = cli(command, bug_report)
+    assert result.exit_code == 2
+    assert result.stderr.startswith(f"error: {bug_report}: is an archive")
+    assert way_out in result.stderr

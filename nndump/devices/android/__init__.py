@@ -8,7 +8,7 @@ from nndump.devices.base import Device, Options, SetupError
 
 
 def open_adb(runner: str, given: Mapping[str, str]) -> Device:
-    name = f"adb:{runner}"
+    name = f"adb:{runner}".removesuffix(":")
     if runner == "armnn":
         return ExecuteNetwork(Options(name, given))
     if runner in DELEGATES:
