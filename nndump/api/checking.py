@@ -5,6 +5,7 @@ from os import PathLike
 from pathlib import Path
 
 from nndump.analysis import pipeline
+from nndump.analysis.evidence import remark
 from nndump.analysis.locate.search import Budget
 from nndump.analysis.results import Comparison
 from nndump.analysis.tensors.tolerance import Tolerance
@@ -42,8 +43,16 @@ def check(
         takes = "check takes a dump directory, a folder of tensors or an archive"
         raise NndumpError(f"{path}: is a file; {takes}.{way_out}")
     capture = scan(path, Path(layers) if layers else None, model_path)
+    if capture.loose and not capture.networks:
+        capture = replace(capture, problems=(*capture.problems, remark(_why_nothing_runs(path, model_path))))
     sources = Sources(model_path)
     if sources.named and sources.named.graph.structure_only:
         raise NndumpError(f"{model_path}: has no weights; --model takes a .tflite or an .armnn file.")
     comparison = pipeline.check(sources.lend(capture), limits, sources.of, Budget(budget, progress), backend)
     return replace(comparison, reference=model_path)
+
+
+def _why_nothing_runs(folder: Path, model: Path | None) -> str:
+    if not model:
+        return f"{folder}: has tensors, but no request to replay; give the model with --model, and its inputs too."
+    return f"{folder}: no file holds an input of {model.name}; name it input0.npy, or after its tensor."

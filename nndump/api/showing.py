@@ -42,6 +42,8 @@ def read_contents(named: Path, model: Path | None, info: TensorInfo | None) -> C
         if not summaries:
             raise
         return Contents(summaries=summaries)
+    if not (capture.loose or summaries) and capture.problems:
+        raise NndumpError(capture.problems[0].message)
     tensors = _typed_by_network(path, capture.loose) if kind == "debug" else capture.loose
     if kind in ("executenetwork", "text") and summaries:
         tensors = ()

@@ -76,7 +76,10 @@ def scan_file(path: Path, model: Path | None, info: TensorInfo | None) -> Captur
         stored = named_tensor(path, graph) or layer_value(path, TensorNames(graph, model))
         if not stored and kind == "raw":
             return Capture(path, loose=tuple(feature_map_tensors(path, graph)))
-    return Capture(path, loose=(stored,) if stored else tuple(stored_tensors(path, info)), problems=tuple(doubts))
+    tensors = (stored,) if stored else tuple(stored_tensors(path, info))
+    if not tensors:
+        doubts = [*doubts, Problem(f"{path}: holds no arrays; it was saved empty.", path)]
+    return Capture(path, loose=tensors, problems=tuple(doubts))
 
 
 def _read_plain_folder(listing: Listing, model: Path | None, info: TensorInfo | None) -> Capture:

@@ -34,6 +34,8 @@ def next_step(comparison: Comparison) -> NextStep | None:
     inferred = [each for each in comparison.networks if any(map(_is_inferred, each.findings))]
     if inferred and not unlocated:
         return _step("To confirm the layer on the device, and get a reproducer", _debug(inferred[0], comparison))
+    if comparison.command == "check" and not (comparison.networks or comparison.reference or comparison.blocking):
+        return _step("To replay the model on these files", ["check", comparison.candidate, "--model", _MODEL])
     if not unlocated:
         located = any(map(blamed, comparison.findings))
         return None if located else _step("To see what is missing", ["ls", comparison.candidate])

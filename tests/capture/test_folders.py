@@ -10,6 +10,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 import nndump
 from tests.capture.directories import blocking, copy_sample, problems
 from tests.diagnosis.device import damaged, operator
+from tests.paths import SAMPLES
 from tests.replay.recurrent_models import random_inputs
 from tests.replay.test_published_forms import detector
 from tests.tflite_builder import Builder, interpreter, litert
@@ -339,3 +340,23 @@ def test_graph_and_show_take_the_model_too(tmp_path, cli, case):
     for path in (file, file.with_suffix(".bin")):
         shown = cli("show", path, "--model", model, "--json").json
         assert (shown["shape"], shown["quantization"]["scales"]) == ([1, 8, 8, 4], [middle["quantization"][0]])
+
+
+def test_a_folder_with_no_model_is_told_to_name_one(cli):
+    document = cli("check", SAMPLES / "gpu_run", "--json").json
+    assert document["verdict"] == "incomplete"
+    assert document["next"].endswith("gpu_run --model MODEL.tflite")
+    assert any("give the model with --model" in warning for warning in document["warnings"])
+
+
+def test_a_folder_with_no_input_is_told_so(tmp_path):
+    shutil.copy(SAMPLES / "gpu_run/output0.npy", tmp_path)
+    result = nndump.check(tmp_path, model=SAMPLES / "residual_int8.tflite")
+    assert result.verdict == "incomplete"
+    assert any("no file holds an input of residual_int8.tflite" in warning for warning in result.warnings)
+
+
+@pytest.mark.parametrize("command", ["show", "ls"])
+def test_an_empty_npz_is_not_passed_over(command, cli, tmp_path):
+    np.savez(tmp_path / "empty.npz")
+    assert "holds no arrays" in cli(command, tmp_path / "empty.npz").output
