@@ -15,6 +15,7 @@ from nndump.core import Array, FormatError, Graph, NndumpError, Port, Progress, 
 from nndump.core.profile import Profile
 from nndump.core.wording import count, numbered
 from nndump.formats.models import has_weights, is_tflite, read_graph
+from nndump.replay.exact import backend_named
 
 DEFAULT_TIMEOUT = 60.0
 
@@ -122,11 +123,12 @@ class CountingDevice(Device, Protocol):
 class Options:
     """The `--device-option`s of one device. It takes those that it knows, and passes on or refuses the rest."""
 
-    def __init__(self, device: str, given: Mapping[str, str]) -> None:
+    def __init__(self, device: str, given: Mapping[str, str], *, any_backend: bool = False) -> None:
+        """With `any_backend`, the option chooses a backend, which may be a vendor's that replay does not know."""
         self.device = device
         self._rest = dict(given)
         self._known: list[str] = []
-        self.backend = self.take("backend")
+        self.backend = self.take("backend") if any_backend else self._known_backend()
         self.timeout = self.number("timeout", DEFAULT_TIMEOUT)
 
     def take(self, key: str) -> str | None:
@@ -149,6 +151,12 @@ class Options:
         if text.lower() not in choices:
             raise SetupError(f"{self.device}: {key}={text} is not valid; give {' or '.join(choices)}.")
         return text.lower()
+
+    def _known_backend(self) -> str | None:
+        try:
+            return backend_named(self.take("backend"))
+        except NndumpError as error:
+            raise SetupError(f"{self.device}: {error}") from error
 
     def rest(self) -> dict[str, str]:
         return dict(self._rest)

@@ -10,7 +10,7 @@ from nndump.devices import litert
 from nndump.devices.base import DEFAULT_TIMEOUT, Options, Placement, Refusal, Run, SetupError, Where, read_model
 from nndump.devices.borrowing import lacking
 from nndump.formats.models import is_tflite
-from nndump.replay.exact import backend_named, builds
+from nndump.replay.exact import builds
 from nndump.replay.executor import Replay, as_declared, input_ports, replay
 from nndump.replay.layers import KERNELS
 from nndump.replay.steps import StepReplay
@@ -28,7 +28,7 @@ def open_host(argument: str, given: Mapping[str, str]) -> "Host":
         raise SetupError(f"replay:{argument}: is not a device; give replay alone.")
     options = Options("replay", given)
     options.refuse_rest()
-    return Host(backend_named(options.backend))
+    return Host(options.backend)
 
 
 class Host:

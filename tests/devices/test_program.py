@@ -96,6 +96,7 @@ def test_inputs_that_do_not_fit_never_reach_the_program(model):
         ("exec:true", ["timeout=soon"], "give a positive number"),
         ("exec:true", ["timeout"], "give KEY=VALUE"),
         ("exec:true", ["timeout=1", "timeout=2"], "is given twice"),
+        ("exec:true", ["backend=CpuAc"], "is no backend; choose from"),
         ("exec:", [], "needs a program"),
         ("exec:'a", [], "No closing quotation"),
         ("exec:./absent", [], "is not a program"),

@@ -10,7 +10,7 @@ from nndump.devices.base import Device, Options, SetupError
 def open_adb(runner: str, given: Mapping[str, str]) -> Device:
     name = f"adb:{runner}".removesuffix(":")
     if runner == "armnn":
-        return ExecuteNetwork(Options(name, given))
+        return ExecuteNetwork(Options(name, given, any_backend=True))
     if runner in DELEGATES:
         return BenchmarkModel(runner, Options(name, given))
     known = ", ".join(f"adb:{each}" for each in (*DELEGATES, "armnn"))
