@@ -52,8 +52,11 @@ def device_options(
 
 
 def _parsed(_context: click.Context, _option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
-    if not pairs:
-        return {}
-    from nndump.devices import parse_options
-
-    return parse_options(pairs)
+    options: dict[str, str] = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not key or not equals:
+            raise click.BadParameter(f"{pair} is not valid; give KEY=VALUE.")
+        if options.setdefault(key, value) != value:
+            raise click.BadParameter(f"{key} is given twice, with different values; give it once.")
+    return options

@@ -1,6 +1,6 @@
 """Runs a model somewhere and returns its outputs: in replay, in LiteRT, on a phone, on an NPU, or by any program."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from importlib.metadata import EntryPoint, entry_points
 
@@ -18,7 +18,6 @@ __all__ = [
     "SetupError",
     "Where",
     "open_device",
-    "parse_options",
 ]
 
 GROUP = "nndump.devices"
@@ -48,18 +47,6 @@ def open_device(device: str | Device, options: Mapping[str, object] | None = Non
     settings = {key: str(value) for key, value in (options or {}).items()}
     with closing(_opener(device, kind.strip().lower())(argument, settings)) as opened:
         yield opened
-
-
-def parse_options(pairs: Iterable[str]) -> dict[str, str]:
-    """From the `KEY=VALUE` texts of `--device-option`."""
-    options: dict[str, str] = {}
-    for pair in pairs:
-        key, equals, value = pair.partition("=")
-        if not key or not equals:
-            raise SetupError(f"--device-option {pair}: is not valid; give KEY=VALUE.")
-        if options.setdefault(key, value) != value:
-            raise SetupError(f"--device-option {key}: is given twice, with different values; give it once.")
-    return options
 
 
 def _opener(device: str, kind: str) -> Opener:

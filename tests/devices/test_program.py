@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from nndump.core import NndumpError, Tensor
-from nndump.devices import Crash, Hang, Refusal, SetupError, Where, open_device, parse_options
+from nndump.devices import Crash, Hang, Refusal, SetupError, Where, open_device
+from tests.paths import SAMPLES
 from tests.tflite_builder import Builder
 
 
@@ -103,9 +104,11 @@ def test_inputs_that_do_not_fit_never_reach_the_program(model):
         ("delegate:", [], "needs a library"),
     ],
 )
-def test_a_mistake_in_naming_a_device(device, options, message):
-    with pytest.raises(SetupError, match=message), open_device(device, parse_options(options)):
-        pass
+def test_a_mistake_in_naming_a_device(device, options, message, cli):
+    settings = [f"--device-option={option}" for option in options]
+    result = cli("debug", SAMPLES / "residual_int8.tflite", "--device", device, *settings)
+    assert result.exit_code == 2
+    assert message in result.stderr
 
 
 def test_another_package_adds_a_device(tmp_path, monkeypatch, model):

@@ -30,7 +30,7 @@ NAMES = {
     """,
     nndump.testing: "assert_same",
     nndump.devices: """
-        open_device parse_options Device LayerDevice Placement Run Where Crash Hang Refusal RunError SetupError
+        open_device Device LayerDevice Placement Run Where Crash Hang Refusal RunError SetupError
     """,
 }
 
@@ -44,7 +44,11 @@ SIGNATURES = {
     "diff": """reference, candidate, *, inputs=(), tolerance=None, atol=None, rtol=None, model=None, layers=None,
         reference_layers=None, info=None, backend=None, budget=None, progress=...""",
     "devices.open_device": "device, options=None",
-    "devices.parse_options": "pairs",
+    "devices.Device.run": "self, model, inputs",
+    "devices.LayerDevice.run_layers": "self, model, inputs",
+    "devices.Placement": "where=<Where.UNKNOWN: 'unknown'>, on_cpu=(), reason=''",
+    "devices.Run": """outputs, placement=Placement(where=<Where.UNKNOWN: 'unknown'>, on_cpu=(), reason=''),
+        layers=<factory>, notes=()""",
     "export": "result, path, *, to=None, table=None, values=True, force=False",
     "graph": """source, output, *, network=None, model=None, around=None, radius=3, color=None, against=None,
         profile=None, timeout=60.0, force=False, progress=...""",
@@ -108,6 +112,7 @@ VALUES = {
         layout channel_order gain channel_gain offset channel_offset negated clamp shift unwritten non_finite
         weights weight_layout quantization parameters wiring missing_layer extra_layer crash unstable kernel unknown
     """,
+    nndump.devices.Where: "device partly cpu unknown",
     nndump.DataType: """
         Float32 Float16 BFloat16 Float64 QAsymmU8 QAsymmS8 QSymmS8 QSymmS16 Signed32 Signed64 Boolean
     """,
@@ -130,7 +135,12 @@ ATTRIBUTES = {
     "diff.tensors.0": "network request name verdict metrics",
     "diff.findings.0": "cause evidence layer network requests error_before error_after unit inherited candidates"
     " operators reproducer",
-    "diff.findings.0.layer": "type name reference_guid candidate_guid",
+    "diff.findings.0.layer": "type name reference_guid candidate_guid operator",
+    "diff_models.networks.0.quantization_loss": "requests outputs layers costliest",
+    "diff_models.networks.0.quantization_loss.layers.0": """
+        layer sqnr_db local_error mostly clipped range_used accumulated_sqnr_db output_sqnr_db""",
+    "debug": "verdict findings device placement runs reproducers workaround rewrites",
+    "debug.runs": "locate reduce workaround",
     "profile": "unit total warnings layers ranked",
     "profile.against": "failed",
     "profile.layers.0": "name type backend time share",
@@ -237,6 +247,8 @@ def test_attributes(tmp_path):
         load_graph=nndump.load_graph(healthy),
         load_model=nndump.load_model(model),
         diff=nndump.diff(healthy, SAMPLES / "int8_bad_scales"),
+        diff_models=nndump.diff(SAMPLES / "float/0_network.armnn", model, inputs=SAMPLES / "float"),
+        debug=nndump.debug(SAMPLES / "residual_int8.tflite", "replay"),
         profile=nndump.profile(healthy, against=healthy),
         convert=nndump.convert(healthy, tmp_path / "all.npz"),
         graph=nndump.graph(healthy, tmp_path / "graph.dot"),
