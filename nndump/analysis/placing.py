@@ -71,10 +71,6 @@ def relative(error: float | None, layer: LayerResult) -> float | None:
     return error / layer.signal if layer.signal and math.isfinite(layer.signal) else 1.0
 
 
-def beyond_band(layer: LayerResult) -> bool:
-    return layer.local_error is not None and layer.band is not None and layer.local_error > layer.band
-
-
 def in_steps(error: float | None, step: float | None) -> float | None:
     return error / step if error is not None and step else None
 

@@ -11,6 +11,7 @@ from nndump.capture.problems import reported
 from nndump.capture.tensor_names import TensorNames
 from nndump.core import NndumpError, Port, Problem, Request, StoredTensor, Tensor, TensorInfo
 from nndump.core.capture import output_numbers
+from nndump.core.tensor import squeezed
 from nndump.core.wording import count
 from nndump.formats.hints import merged_info
 from nndump.formats.profiles.ethosu_tensors import split_bytes
@@ -207,14 +208,10 @@ def _fits(stored: StoredTensor, info: TensorInfo) -> bool:
     return None in (stored.info.size, info.size) or stored.info.size == info.size or bool(_depth(stored, info))
 
 
-def _squeezed(shape: Sequence[int]) -> list[int]:
-    return [size for size in shape if size != 1]
-
-
 def _depth(stored: StoredTensor, info: TensorInfo) -> int | None:
     """How many values of the tensor an array stacks along its first axis, if several."""
     shape, wanted = stored.info.known_shape, info.known_shape
-    if not shape or not wanted or shape[0] < 2 or _squeezed(shape[1:]) != _squeezed(wanted):
+    if not shape or not wanted or shape[0] < 2 or squeezed(shape[1:]) != squeezed(wanted):
         return None
     return shape[0]
 
@@ -226,7 +223,7 @@ def _require_fit(stored: StoredTensor, info: TensorInfo, what: str, *, any_layou
         own = f"shape {stored.info.shape_text}" if length is None else count(length, "byte")
         wanted = f"is {info}" if length is None else f"is {info} and takes {info.nbytes:,}"
         raise NndumpError(f"{_source(stored)}: has {own}, but {what} {wanted}; check the model and the file's name.")
-    shape, declared = _squeezed(stored.info.known_shape or ()), _squeezed(info.known_shape or ())
+    shape, declared = squeezed(stored.info.known_shape or ()), squeezed(info.known_shape or ())
     if shape != declared and sorted(shape) == sorted(declared) and not any_layout:
         cause = f"has shape {stored.info.shape_text}, but {what} is {info.shape_text}"
         raise NndumpError(f"{_source(stored)}: {cause}; transpose it to the model's layout.")

@@ -1,6 +1,7 @@
 """Tensors, and what is known of them."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -17,6 +18,11 @@ Array = npt.NDArray[Any]
 FloatArray = npt.NDArray[np.float64]
 
 _OTHER_SIGN = {DataType.QASYMM_S8: (DataType.QASYMM_U8, 128), DataType.QASYMM_U8: (DataType.QASYMM_S8, -128)}
+
+
+def squeezed(shape: Iterable[int]) -> list[int]:
+    """Without the axes of size 1, which do not change the order of the elements."""
+    return [size for size in shape if size != 1]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 from nndump.core import DataType, FormatError, Graph, NndumpError, Tensor, TensorInfo
 from nndump.core.limits import MAX_ELEMENTS
 from nndump.formats.hints import fitted_shape
-from nndump.formats.text_values import Text, Values, as_tensor, padded
+from nndump.formats.text_values import Text, Values, as_tensor, fixed_decimals_warning, padded
 
 _BOM = b"\xef\xbb\xbf"
 _BLOCK_VALUES = 1 << 16
@@ -80,8 +80,8 @@ def _from_numbers(path: Path, text: bytes, hint: TensorInfo | None) -> Tensor:
     if missing is not None:
         cause = "it was cut short, or the space after its last value was trimmed"
         warnings.append(f"{path}: ends after {values.found:,} of {data.size:,} values; {cause}.")
-    if values.dtype.is_float and not label and _has_six_decimals(body[start : start + 4096]):
-        warnings.append(f"{path}: has six decimals, not six digits, so values below 0.1 have lost precision.")
+    if values.dtype.is_float and not label:
+        warnings += fixed_decimals_warning(path, body[start : start + 4096])
     return as_tensor(path, values, (data, missing), hint, warnings)
 
 
@@ -91,12 +91,6 @@ def _label(text: bytes, start: int) -> bytes:
     if not label or (re.fullmatch(rb"\s*[-+.\d][-+.\de\s,:]*", label[0]) and not text.endswith(b" ")):
         return b""
     return label[0]
-
-
-def _has_six_decimals(body: bytes) -> bool:
-    """Whether these are `%f`, as the TfLite executors write. `%g` never ends in a zero after the point."""
-    tokens = body.split()[:100]
-    return all(token[-7:-6] == b"." for token in tokens) and any(token.endswith(b"0") for token in tokens)
 
 
 def _from_characters(text: bytes, hint: TensorInfo | None) -> Values | None:

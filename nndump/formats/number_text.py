@@ -12,7 +12,7 @@ from nndump.core import DataType, FormatError, Tensor, TensorInfo
 from nndump.core.limits import MAX_ELEMENTS
 from nndump.formats.files import how_it_starts, read_text
 from nndump.formats.hints import fitted_shape
-from nndump.formats.text_values import PRINTED_DIGITS, Text, Values, as_tensor
+from nndump.formats.text_values import PRINTED_DIGITS, Text, Values, as_tensor, fixed_decimals_warning
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 
@@ -49,16 +49,10 @@ def read_number_text(path: Path, info: TensorInfo | None = None) -> Tensor:
         raise FormatError(path, "holds no values; the run probably failed.")
     if info and info.dtype and info.dtype.is_quantized and values.dtype.is_float:
         warnings.append(f"{path}: holds fractions, so it is read as dequantized, not as {info.dtype}.")
-    if values.dtype.is_float and has_six_decimals(body[:_SAMPLED].encode()):
-        warnings.append(f"{path}: has six decimals, not six digits, so values below 0.1 have lost precision.")
+    if values.dtype.is_float:
+        warnings += fixed_decimals_warning(path, body[:_SAMPLED].encode())
     data = values.data.reshape(fitted_shape(path, values.found, info))
     return as_tensor(path, values, (data, None), info, warnings)
-
-
-def has_six_decimals(body: bytes) -> bool:
-    """Whether these are `%f`, as the TfLite executors write. `%g` never ends in a zero after the point."""
-    tokens = body.split()[:100]
-    return all(token[-7:-6] == b"." for token in tokens) and any(token.endswith(b"0") for token in tokens)
 
 
 def _without_header(path: Path, text: str) -> tuple[str, list[str]]:

@@ -117,3 +117,11 @@ def as_tensor(
     data, missing = placed
     info = merged_info(path, TensorInfo(data.shape, values.dtype), hint)
     return Tensor(data, info, missing=missing, inferred=values.inferred, digits=values.digits, warnings=tuple(warnings))
+
+
+def fixed_decimals_warning(path: Path, sample: bytes) -> list[str]:
+    """If these are `%f`, as the TfLite executors write. `%g` never ends in a zero after the point."""
+    tokens = sample.split()[:100]
+    if all(token[-7:-6] == b"." for token in tokens) and any(token.endswith(b"0") for token in tokens):
+        return [f"{path}: has six decimals, not six digits, so values below 0.1 have lost precision."]
+    return []

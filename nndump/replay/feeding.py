@@ -3,16 +3,13 @@
 import numpy as np
 
 from nndump.core import DataType, NndumpError, Tensor, TensorInfo
-
-
-def _squeezed(shape: tuple[int, ...]) -> list[int]:
-    return [size for size in shape if size != 1]
+from nndump.core.tensor import squeezed
 
 
 def fitting_shape(shape: tuple[int, ...], wanted: TensorInfo) -> tuple[int, ...] | None:
     """The input's shape, if `shape` is that or differs only by being flat or by axes of size 1."""
     if (known := wanted.known_shape) is not None:
-        return known if _squeezed(shape) in (_squeezed(known), [wanted.size]) else None
+        return known if squeezed(shape) in (squeezed(known), [wanted.size]) else None
     if wanted.shape is None:
         return shape
     same_rank = len(shape) == len(wanted.shape)
@@ -35,7 +32,7 @@ def fit(given: Tensor, wanted: TensorInfo, source: str, name: str) -> tuple[Tens
         raise NndumpError(f"{source}: {np.count_nonzero(given.missing):,} values are missing, so it cannot be run.")
     shape = fitting_shape(given.shape, wanted)
     if shape is None:
-        reordered = sorted(_squeezed(given.shape)) == sorted(_squeezed(wanted.known_shape or ()))
+        reordered = sorted(squeezed(given.shape)) == sorted(squeezed(wanted.known_shape or ()))
         advice = "transpose it to the model's layout" if reordered else "check the inputs and their order"
         raise NndumpError(f"{source}: has shape {given.info.shape_text}, but {name} is {wanted}; {advice}.")
     given = Tensor(given.data.reshape(shape), given.info, inferred=given.inferred)

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from nndump.analysis.debugging.shrinking import cut, window_spans
+from nndump.analysis.debugging.shrinking import cut
+from nndump.analysis.faults.fault import window_spans
 from nndump.core import DataType, Graph, Layer, Port, Quantization, Tensor, TensorInfo
 from nndump.core.ops import Operands, spec
 

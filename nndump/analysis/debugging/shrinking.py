@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nndump.analysis.debugging.values import magnitude, resembling, seeded
+from nndump.analysis.faults.fault import window_spans
 from nndump.core import FloatArray, Graph, Layer, Port, Quantization, Tensor, TensorInfo
 from nndump.core.ops import spec
 from nndump.formats.editing import CannotEdit
@@ -50,11 +51,6 @@ def _channels(layer: Layer, shape: Sequence[int | None]) -> int:
 
 def _spatial(layer: Layer, shape: Sequence[int | None]) -> list[int]:
     return [size or 1 for size in (shape[2:] if layer.params.get("layout") == "NCHW" else shape[1:3])]
-
-
-def window_spans(layer: Layer) -> list[int]:
-    sizes = layer.params.get("size") or layer.weights["weights"].shape[1:3]
-    return [(size - 1) * step + 1 for size, step in zip(sizes, layer.params.get("dilation", (1, 1)), strict=True)]
 
 
 def _same_padding(layer: Layer, shape: Sequence[int | None]) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ from typing import Any
 
 from nndump.core import DataType, Graph, Layer, Port
 from nndump.core.ops import OPS
+from nndump.core.tensor import squeezed
 from nndump.formats.tflite.decoding import decode
 from nndump.formats.tflite.operands import allowed
 from nndump.formats.tflite.reader import read_tflite, read_with_ports
@@ -34,7 +35,7 @@ def sized_for(path: Path, given: Sequence[Shape | None], *, any_size: bool = Fal
     shapes = []
     for operand, shape in zip(inputs, given, strict=True):
         free = (-1,) * operand.rank if any_size and not operand.info.scalar else operand.signature or operand.shape
-        if shape is None or _squeezed(shape) in (_squeezed(operand.shape), [operand.info.size]):
+        if shape is None or squeezed(shape) in (squeezed(operand.shape), [operand.info.size]):
             shapes.append(operand.shape)
         elif fitted := _fitted(shape, free):
             shapes.append(fitted)
@@ -44,10 +45,6 @@ def sized_for(path: Path, given: Sequence[Shape | None], *, any_size: bool = Fal
         return path
     state = path.stat()
     return Path(_written(path, tuple(shapes), (state.st_size, state.st_mtime_ns)).name, path.name)
-
-
-def _squeezed(shape: Shape) -> list[int]:
-    return [size for size in shape if size != 1]
 
 
 def _fitted(shape: Shape, signature: Shape) -> Shape | None:
