@@ -111,6 +111,12 @@ def test_a_tensor_that_is_wrong_only_when_exposed_is_no_fault(model, spoiled):
     assert located(debug(model, scrambled(is_dilated), shown=zeros(spoiled))) == [7]
 
 
+def test_two_spoiled_tensors_in_a_row_accuse_nothing_and_hide_nothing(model):
+    spoiled = zeros(in_a_crowd(lambda step: step.op.name in ("ADD", "MAX_POOL_2D")))
+    assert debug(model, shown=spoiled).verdict in ("same", "noise")
+    assert located(debug(model, scrambled(named("MAX_POOL_2D")), shown=spoiled)) == [6]
+
+
 def test_a_fault_of_two_fused_operators(model):
     result = debug(model, scrambled(lambda step: step.op.name == "TANH" and "CONV_2D" in step.fused_with))
     assert located(result) == [7]

@@ -177,8 +177,10 @@ class Locator:
                 # Alone it may pass as float16, which the layers around it have ruled out.
                 self._blame_as_exposed(position, self._suspects[position], unstable=False)
             elif alone and alone.passed:
-                misread = any(feeder in self._suspects for feeder in self.cutter.feeders[position])
-                doubtful += [position] if self._is_believed(position) and not misread else []
+                blank = [reader for reader in self._blank_readers(position) if reader in self.cutter.rest()]
+                self._suspects |= dict.fromkeys(blank, self._suspects[position])
+                suspects += blank
+                doubtful += [position] if self._is_believed(position) and self._had_clean_inputs(position) else []
                 self.spoiled.add(position)
             elif not (alone and alone.wrong):
                 self._confirm_in_company(position, alone)
@@ -190,9 +192,21 @@ class Locator:
 
     def _gives_as_exposed(self, position: int, outcome: Outcome) -> bool:
         """Whether a piece that ends at a suspect gave the very values that made it one."""
-        if any(feeder in self._suspects for feeder in self.cutter.feeders[position]):
-            return False  # It may have been judged by an input that it never had.
-        return identical(outcome.observed.outputs, at(self.cutter.latest, self.editor.outputs_of(position)))
+        shown = at(self.cutter.latest, self.editor.outputs_of(position))
+        return self._had_clean_inputs(position) and identical(outcome.observed.outputs, shown)
+
+    def _had_clean_inputs(self, position: int) -> bool:
+        """After another suspect, however far, it may have been judged by an input that it never had."""
+        shown = self._suspects[position].observed.layers
+        ports = [port for port in self.editor.inputs_of(position) if port in shown]
+        return identical(at(shown, ports), at(self.cutter.feeds, ports))
+
+    def _blank_readers(self, position: int) -> list[int]:
+        """Zeros follow from zeros, so a tensor that is spoiled like the one before it looks right."""
+        shown = self._suspects[position].observed.layers
+        readers = [reader for reader in self.cutter.readers[position] if reader not in self._suspects]
+        outputs = {reader: at(shown, self.editor.outputs_of(reader)) for reader in readers}
+        return [reader for reader in readers if any(x and x.data.min() == x.data.max() for x in outputs[reader])]
 
     def _is_wrong_only_as_output(self, position: int) -> bool:
         """The way out of the device may spoil a tensor that the next layers get whole, alone as in the model."""
@@ -211,7 +225,7 @@ class Locator:
             self._blame_as_exposed(position, self._suspects[position], unstable=False)
         elif ending and ending.passed:
             self.spoiled.add(position)
-        elif self._is_believed(position) and not self.cutter.whole.passed:
+        elif self._is_believed(position) and self._had_clean_inputs(position) and not self.cutter.whole.passed:
             self._blame_as_exposed(position, self._suspects[position], unstable=False)
         else:
             self.unjudged[position] = obstacle(alone)
