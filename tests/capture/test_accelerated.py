@@ -38,7 +38,7 @@ def test_a_model_joins_its_dot_whole(path):
     assert disagreements(joined.graph, joined.optimized) == []
 
 
-@pytest.mark.parametrize("path", [path for path in CAPTURES if "fast" not in path.name], ids=lambda path: path.name)
+@pytest.mark.parametrize("path", CAPTURES, ids=lambda path: path.name)
 def test_a_healthy_capture_passes(path):
     assert nndump.check(path).verdict in PASSES
 
