@@ -98,11 +98,12 @@ class _Naming:
         return tuple(replace(problem, message=self._text(problem.message)) for problem in problems)
 
     def network(self, network: Network) -> Network:
-        requests = tuple(
-            Request(each.number, self._tensors(each.inputs), self._tensors(each.outputs), self._tensors(each.layers))
-            for each in network.requests
-        )
+        requests = tuple(map(self._request, network.requests))
         return replace(network, requests=requests, problems=self.problems(network.problems))
+
+    def _request(self, request: Request) -> Request:
+        inputs, outputs = self._tensors(request.inputs), self._tensors(request.outputs)
+        return replace(request, inputs=inputs, outputs=outputs, layers=self._tensors(request.layers))
 
     def _tensors(self, tensors: Mapping[_Key, StoredTensor]) -> dict[_Key, StoredTensor]:
         return {key: self.tensor(stored) for key, stored in tensors.items()}

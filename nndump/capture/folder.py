@@ -39,7 +39,7 @@ def read_folder(listing: Listing, names: TensorNames, info: TensorInfo | None) -
     by_graph: dict[Graph, list[Request]] = {}
     for position, (graph, request) in enumerate(found, 1):
         renumbered = replace(request, number=position) if len(found) > len(placings) else request
-        by_graph.setdefault(graph, []).append(renumbered)
+        by_graph.setdefault(graph, []).append(replace(renumbered, sole=len(found) == 1 and not _is_numbered(request)))
     networks: list[Network] = []
     for graph, requests in by_graph.items():
         problems += (*_gaps(listing.path, requests, graph), *sizes.remarks(listing.path, graph, requests))
@@ -52,6 +52,11 @@ def read_folder(listing: Listing, names: TensorNames, info: TensorInfo | None) -
         networks.append(replace(network, problems=tuple(problems)))
         problems = []
     return Capture(listing.path, tuple(networks), tuple(loose))
+
+
+def _is_numbered(request: Request) -> bool:
+    names = [stored.path.stem for stored in request.inputs.values() if stored.path]
+    return any(REQUEST.search(name) or DRIVER_PREFIX.match(name) for name in names)
 
 
 def loose_tensors(listing: Listing, info: TensorInfo | None) -> Capture:

@@ -12,7 +12,8 @@ from nndump.core.wording import some
 from nndump.formats import number_text
 from nndump.formats.models import has_weights
 
-REQUEST_PARTS = ("input", "inputs", "output", "outputs", "layers", "tensors")
+LAYER_PARTS = ("layers", "tensors")
+REQUEST_PARTS = ("input", "inputs", "output", "outputs", *LAYER_PARTS)
 """Sub-folders that hold a part of one request."""
 
 _LAYER_FOLDER = "armnnintermediatelayeroutputs"

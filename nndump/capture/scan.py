@@ -85,7 +85,7 @@ def scan_file(path: Path, model: Path | None, info: TensorInfo | None) -> Captur
 def _read_plain_folder(listing: Listing, model: Path | None, info: TensorInfo | None) -> Capture:
     """A folder that no driver wrote. Its model is the one that is named, or else the only one in it."""
     if not model and len(listing.models) == 1:
-        model = listing.models[0]
+        return _with_own_model(listing, listing.models[0], info)
     maps = [path for path in listing.others if is_feature_map_file(path) and (model or info)]
     listing.tensors += maps
     listing.others = [path for path in listing.others if path not in maps and not (model and path.samefile(model))]
@@ -96,6 +96,20 @@ def _read_plain_folder(listing: Listing, model: Path | None, info: TensorInfo | 
         network, unused = runner_network(listing.tensors, names.graph, model)
         return Capture(listing.path, (network,), tuple(unused))
     return read_folder(listing, names, info)
+
+
+def _with_own_model(listing: Listing, model: Path, info: TensorInfo | None) -> Capture:
+    """Nobody named this model, so the files are still used if it is damaged, or is not theirs."""
+    listing.others.remove(model)
+    faults: list[Problem] = []
+    with reported(faults, model):
+        capture = _read_plain_folder(listing, model, info)
+        faults = [] if capture.networks else [problem for problem in capture.problems if problem.blocking]
+        if not faults:
+            return capture
+    capture = loose_tensors(listing, info)
+    unused = Problem(f"{faults[0].message} So {model.name} is not used.", model, blocking=False)
+    return replace(capture, problems=(*capture.problems, unused))
 
 
 def _with_tensor_files(capture: Capture, listing: Listing, model: Path | None, info: TensorInfo | None) -> Capture:

@@ -42,6 +42,7 @@ class Request:
     inputs: Mapping[int, StoredTensor] = field(default_factory=dict)
     outputs: Mapping[int, StoredTensor] = field(default_factory=dict)
     layers: Mapping[Port, StoredTensor] = field(default_factory=dict)  # Keyed by ports of `Network.graph`.
+    sole: bool = False  # Its files have no request number, so their folder has room for no other.
 
     @property
     def warmup(self) -> bool:

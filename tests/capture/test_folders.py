@@ -360,3 +360,46 @@ def test_a_folder_with_no_input_is_told_so(tmp_path):
 def test_an_empty_npz_is_not_passed_over(command, cli, tmp_path):
     np.savez(tmp_path / "empty.npz")
     assert "holds no arrays" in cli(command, tmp_path / "empty.npz").output
+
+
+@pytest.fixture
+def expected(tmp_path):
+    """The first of three requests, as a framework would save it."""
+    request = nndump.open(SAMPLES / "int8").networks[0].requests[0]
+    (tmp_path / "expected").mkdir()
+    np.save(tmp_path / "expected/input0.npy", request.inputs[0].load())
+    np.save(tmp_path / "expected/output0.npy", request.outputs[0].load())
+    return tmp_path / "expected"
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("times.csv", lambda path: path.write_text("1.5,2.5\n3.5,4.5\n")),
+        ("layers/conv1.npy", lambda path: np.save(path, np.ones(7))),
+        ("damaged.tflite", lambda path: path.write_text("junk")),
+        ("another.tflite", lambda path: shutil.copy(SAMPLES / "profiles/tiny_int8.tflite", path)),
+    ],
+)
+def test_what_lies_beside_the_outputs_is_only_a_warning(name, write, expected, tmp_path):
+    folder = shutil.copytree(expected, tmp_path / "with more")
+    (folder / name).parent.mkdir(exist_ok=True)
+    write(folder / name)
+    for result in (nndump.diff(expected, folder), nndump.diff(folder, SAMPLES / "int8")):
+        assert (result.verdict, [tensor.name for tensor in result.tensors]) == ("same", ["Input0", "Output0"])
+        assert (folder / name).stem in " ".join(result.warnings)
+
+
+@pytest.mark.parametrize("name", ["output1.txt", "boxes.npy"])
+def test_what_may_be_an_output_is_missed_on_the_other_side(name, expected, tmp_path):
+    folder = shutil.copytree(expected, tmp_path / "with more")
+    (np.save if name.endswith(".npy") else np.savetxt)(folder / name, np.arange(7))
+    assert nndump.diff(folder, expected).verdict == "incomplete"
+
+
+def test_a_folder_of_one_request_lacks_no_others_though_it_has_a_model(expected):
+    model = SAMPLES / "int8/0_network.armnn"
+    assert nndump.diff(expected, SAMPLES / "int8", model=model).verdict == "same"
+    for path in list(expected.iterdir()):
+        path.rename(path.with_name(f"request1_{path.name}"))
+    assert nndump.diff(expected, SAMPLES / "int8", model=model).verdict == "incomplete"

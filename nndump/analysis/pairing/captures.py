@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 
@@ -14,8 +15,11 @@ from nndump.analysis.pairing.folders import as_networks, names_inputs_and_output
 from nndump.analysis.pairing.loose import Loose
 from nndump.analysis.pairing.requests import best_pairs, match_inputs, without_warmup
 from nndump.analysis.tensors.metrics import alike, read_fingerprint
+from nndump.capture.listing import LAYER_PARTS
+from nndump.capture.names import parse_role
 from nndump.core import Capture, Network, Problem, Request, StoredTensor, TensorInfo
 from nndump.core.wording import count, numbered, some
+from nndump.formats import number_text
 
 _ROLES = ("inputs", "outputs")
 _REQUESTS_TRIED = 3
@@ -35,6 +39,7 @@ class _Side:
     networks: list[Network]
     files: list[StoredTensor]
     records: list[StoredTensor]
+    path: Path
     problems: list[Problem] = field(default_factory=list)
     from_driver: bool = False
 
@@ -42,7 +47,8 @@ class _Side:
     def of(cls, name: str, capture: Capture) -> "_Side":
         files = [stored for stored in capture.loose if not Loose(stored).is_record]
         records = [stored for stored in capture.loose if Loose(stored).is_record]
-        return cls(name, list(capture.networks), files, records, list(capture.problems), bool(capture.networks))
+        networks = list(capture.networks)
+        return cls(name, networks, files, records, capture.path, list(capture.problems), from_driver=bool(networks))
 
     @property
     def loose(self) -> list[StoredTensor]:
@@ -59,6 +65,7 @@ class _Side:
 def pair_captures(reference: Capture, candidate: Capture) -> Pairing:
     sides = one, other = _Side.of("reference", reference), _Side.of("candidate", candidate)
     _read_folders_as_networks(one, other)
+    _set_extras_aside(one, other)
     networks = _paired_networks(one, other)
     loose = (one.loose, other.loose) if one.loose and other.loose else None
     for side in sides:
@@ -81,6 +88,7 @@ def _unpaired_tensors(side: _Side, *, stray: bool) -> Problem:
 
 def _read_folders_as_networks(one: _Side, other: _Side) -> None:
     if not one.networks and not other.networks and not one.records and not other.records:
+        _set_extras_aside(one, other)
         named = [side for side in (one, other) if names_inputs_and_outputs(side.files)]
         for side in named if len(named) == 2 else ():
             side.networks, side.files = as_networks(side.files, [])
@@ -89,6 +97,27 @@ def _read_folders_as_networks(one: _Side, other: _Side) -> None:
             # `convert` puts layer values in a folder, which an .npz keeps only in the names.
             bound = [stored for stored in side.files if not stored.name.startswith("layers/")]
             side.networks, side.files = as_networks(bound, facing.networks)
+
+
+def _set_extras_aside(one: _Side, other: _Side) -> None:
+    """Beside a folder's named outputs, what only it has of labels, timings and layer values is no missing data."""
+    for side, facing in ((one, other), (other, one)):
+        roles = {said.role for stored in side.files if (said := parse_role(stored.name))}
+        if side.from_driver or not (side.networks or "Output" in roles):
+            continue
+        theirs = {stored.name.casefold() for stored in facing.files}
+        unmatched = (stored for stored in side.files if stored.name.casefold() not in theirs)
+        if extras := [stored for stored in unmatched if _is_extra(stored, side.path)]:
+            side.files = [stored for stored in side.files if stored not in extras]
+            names = some(stored.name for stored in extras)
+            side.problems.append(remark(f"did not compare {names}, which only the {side.name} has."))
+
+
+def _is_extra(stored: StoredTensor, folder: Path) -> bool:
+    if not stored.path or parse_role(stored.name):
+        return False
+    among_layers = stored.path.parent != folder and stored.path.parent.name.lower() in LAYER_PARTS
+    return among_layers or stored.path.suffix.lower() in number_text.SUFFIXES
 
 
 def _paired_networks(one: _Side, other: _Side) -> list[tuple[Network, Network]]:

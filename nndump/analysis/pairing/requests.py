@@ -56,7 +56,7 @@ def pair_requests(references: Sequence[Request], candidates: Sequence[Request]) 
     """A warm-up that only one side has is dropped. Each side borrows the types that it lacks."""
     warmups = [request for side in (references, candidates) for request in side if request.warmup]
     one, other = without_warmup(references), without_warmup(candidates)
-    single = any([request.number for request in side] == [None] for side in (one, other))
+    single = any(len(side) == 1 and (side[0].number is None or side[0].sole) for side in (one, other))
     if single and len(warmups) == 1:  # The support library's files are the warm-up's until a request replaces them.
         one, other = one or warmups, other or warmups
     chosen = _choose(one, other, single)
