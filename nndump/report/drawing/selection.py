@@ -39,10 +39,12 @@ def drawn_layers(graph: Graph, around: int | None = None, radius: int = RADIUS) 
 def find_layer(graph: Graph, wanted: int | str) -> Layer:
     """By operator index or guid, by index if it has neither, by name, or by type if it is the only one."""
     text, layers = str(wanted), [layer for layer in graph if layer.type != "Debug"]
-    numbered = [layer for layer in layers if str(layer.number) == text.removeprefix("#")]
+    number = text.removeprefix("#")
+    numbered = [layer for layer in layers if str(layer.number) == number]
     matches = (
         [layer for layer in numbered if layer.operator][:1]
         or numbered[-1:]
+        or [layer for layer in layers if layer.guid is not None and str(layer.guid) == number][-1:]
         or [layer for layer in layers if layer.number is None and str(layer.id) == text]
         or [layer for layer in layers if text and text in (layer.name, unfused(layer.name))]
         or [layer for layer in layers if text.lower() in (layer.name.lower() or None, layer.type.lower())]
