@@ -49,7 +49,7 @@ def check(
     if sources.named and sources.named.graph.structure_only:
         raise NndumpError(f"{model_path}: has no weights; --model takes a .tflite or an .armnn file.")
     comparison = pipeline.check(sources.lend(capture), limits, sources.of, Budget(budget, progress), backend)
-    return replace(comparison, reference=model_path)
+    return replace(comparison, reference=Path(model) if model else None)
 
 
 def _why_nothing_runs(folder: Path, model: Path | None) -> str:

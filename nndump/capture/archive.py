@@ -14,6 +14,7 @@ from nndump.core.wording import some
 from nndump.formats.archives import is_archive, unpack
 
 _Key = TypeVar("_Key")
+_ARCHIVES: dict[Path, Path] = {}  # By the folder that each was unpacked into.
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,14 @@ def on_disk(path: Path) -> Path:
     return folder / inside
 
 
+def as_named(path: Path) -> Path:
+    """The reverse of `on_disk`: a path that the user can give to another command."""
+    for folder, archive in _ARCHIVES.items():
+        if path.is_relative_to(folder):
+            return archive / path.relative_to(folder)
+    return path
+
+
 def scan_archive(path: Path, scan: Callable[[Path], Capture]) -> Capture:
     """What `scan` finds in the unpacked files, with messages that name the archive and not the temporary folder."""
     archive = archive_of(path)
@@ -73,6 +82,7 @@ def _unpacked(archive: Path) -> _Unpacked:
 def _unpack_once(archive: Path, version: tuple[int, ...]) -> _Unpacked:
     home = tempfile.TemporaryDirectory(prefix="nndump-")
     folder = Path(home.name, archive.name)
+    _ARCHIVES[folder] = archive
     try:
         folder.mkdir()
         return _Unpacked(home, folder, unpack(archive, folder))

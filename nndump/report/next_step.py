@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nndump.analysis.results import Cause, Comparison, Finding, Located, NetworkResult
+from nndump.capture.archive import as_named
 from nndump.core import Network
 from nndump.report.comparison_words import blamed
 
@@ -41,7 +42,7 @@ def next_step(comparison: Comparison) -> NextStep | None:
         return None if located else _step("To see what is missing", ["ls", comparison.candidate])
     worst = max(unlocated, key=lambda result: result.verdict.severity)
     causes = {finding.cause for finding in worst.findings}
-    own_model = _model(worst.candidate, comparison.candidate)
+    own_model = _model(worst.candidate)
     if Cause.INPUT in causes and own_model:
         exported = _EXPORTED.fullmatch(own_model.name)
         model: list[str | Path] = [] if exported else ["--model", own_model]
@@ -73,20 +74,19 @@ def _step(purpose: str, arguments: list[str | Path]) -> NextStep:
 
 
 def _debug(result: NetworkResult, comparison: Comparison) -> list[str | Path]:
-    source = comparison.reference if comparison.command == "check" else _model(result.reference, comparison.reference)
-    model = _model(result.candidate, comparison.candidate) or source
+    source = comparison.reference if comparison.command == "check" else _model(result.reference)
+    model = _model(result.candidate) or source
     requests = result.candidate.requests if result.candidate else ()
     inputs = comparison.candidate if any(request.inputs for request in requests) else None
     device = _device(result.candidate, model)
     return ["debug", model or _MODEL, "--device", *device, "--input", inputs or _INPUT, "-o", "debug"]
 
 
-def _model(network: Network | None, capture: Path | None) -> Path | None:
+def _model(network: Network | None) -> Path | None:
     """As the user can name it: an archive's files were read from a temporary folder."""
-    if not (network and network.model_path and network.graph and capture) or network.graph.structure_only:
+    if not (network and network.model_path and network.graph) or network.graph.structure_only:
         return None
-    path = network.model_path
-    return capture / path.name if _EXPORTED.fullmatch(path.name) and not path.is_relative_to(capture) else path
+    return as_named(network.model_path)
 
 
 def _device(network: Network | None, model: Path | None) -> list[str]:

@@ -163,3 +163,14 @@ def test_a_command_that_takes_no_archive_says_what_to_do(command, way_out, bug_r
     assert result.exit_code == 2
     assert result.stderr.startswith(f"error: {bug_report}: is an archive")
     assert way_out in result.stderr
+
+
+def test_results_name_the_archive_and_not_the_temporary_folder(bug_report, cli, tmp_path):
+    folder = shutil.copytree(SAMPLES / "gpu_run", tmp_path / "run")
+    shutil.copy(SAMPLES / "residual_int8.tflite", folder / "app.tflite")
+    archive = packed(folder, "zip")
+    named = cli("check", archive, "--model", archive / "app.tflite", "--json").json
+    assert named["reference"] == str(archive / "app.tflite")
+    for document in (named, cli("check", archive, "--json").json):
+        assert document["next"].startswith(f"nndump debug {archive}/app.tflite ")
+    assert cli("profile", bug_report, "--json").json["path"] == f"{bug_report}/int8/0_profiling.json"

@@ -30,10 +30,11 @@ def on_this_machine(words):
 def test_a_drivers_capture_gives_the_model_the_backend_and_the_inputs(cli, tmp_path, monkeypatch, packed):
     monkeypatch.chdir(tmp_path)
     capture = shutil.copytree(SAMPLES / "stock_bad_kernel", " ".join(["it's a long name"] * 6))
+    model = f"bug.zip/{capture}/0_network.armnn" if packed else f"{capture}/0_network.armnn"
     capture = shutil.make_archive("bug", "zip", base_dir=capture) if packed else capture
     words = command(cli, "check", capture, "--budget", "0")
     device = ["--device", "adb:armnn", "--device-option", "backend=CpuRef"]
-    assert words == ["debug", f"{capture}/0_network.armnn", *device, "--input", capture, "-o", "debug"]
+    assert words == ["debug", model, *device, "--input", capture, "-o", "debug"]
     assert cli(*on_this_machine(words)).exit_code == 0
 
 

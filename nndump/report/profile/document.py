@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from nndump.analysis.timing.results import GroupTime, LayerTime, Regression, Timing
+from nndump.capture.archive import as_named
 from nndump.core.profile import Counter, Run, Span
 
 
@@ -12,7 +13,7 @@ def profile_json(timing: Timing) -> dict[str, Any]:
     slowest = _slowest_key(timing)
     return {
         "format": profile.format,
-        "path": profile.path,
+        "path": profile.path and as_named(profile.path),
         "estimated": profile.estimated,
         "cycles_of": profile.cycles_of or None,
         **profile.details,
@@ -106,7 +107,7 @@ def _summary(timing: Timing) -> dict[str, Any]:
 
 def _against(regression: Regression) -> dict[str, Any]:
     return {
-        "path": regression.baseline.path,
+        "path": regression.baseline.path and as_named(regression.baseline.path),
         "fail_over": regression.fail_over,
         "failed": regression.failed,
         "incomplete": regression.incomplete,
