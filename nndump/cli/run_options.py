@@ -56,7 +56,7 @@ def _parsed(_context: click.Context, _option: click.Parameter, pairs: tuple[str,
     for pair in pairs:
         key, equals, value = pair.partition("=")
         if not key or not equals:
-            raise click.BadParameter(f"{pair} is not valid; give KEY=VALUE.")
+            raise click.ClickException(f"--device-option {pair}: is not valid; give KEY=VALUE.")
         if options.setdefault(key, value) != value:
-            raise click.BadParameter(f"{key} is given twice, with different values; give it once.")
+            raise click.ClickException(f"--device-option {key}: is given twice, with different values; give it once.")
     return options
