@@ -20,7 +20,7 @@ from nndump.capture.scan import scan
 from nndump.core import Graph, NndumpError, NndumpWarning, Progress, Tensor, TensorInfo, no_progress
 from nndump.core.wording import count
 from nndump.devices import Device, LayerDevice, Placement, Run, Where, open_device
-from nndump.devices.base import no_layer_values, read_model
+from nndump.devices.base import no_layer_values, read_model, with_typed_outputs
 from nndump.devices.host import Host, HostModel, Timer, untimed
 from nndump.formats.files import refuse_file, refuse_overwrite, staged_directory
 from nndump.formats.models import sized_model
@@ -154,6 +154,7 @@ class _Recording:
             result = self._device.run_layers(self._model, inputs)
         else:
             result = self._device.run(self._model, inputs)
+        result = with_typed_outputs(result, self._device.name, self._model)
         self.placement = result.placement
         if not self.summaries and not isinstance(self._device, Host):
             self._export()  # Only a run tells which layers the device took.

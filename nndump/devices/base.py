@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import lru_cache
 from pathlib import Path
@@ -208,6 +208,23 @@ def output_tensor(model: Path, values: Array, info: TensorInfo) -> Tensor:
     if info.dtype is None or not values.size:
         raise NndumpError(f"{model}: an output is empty, or has a type that nndump cannot hold.")
     return Tensor(np.atleast_1d(values), info)
+
+
+def with_typed_outputs(run: Run, device: str, model: Path) -> Run:
+    """A device of the user's own may give bare arrays of stored values, or too few."""
+    infos = read_model(model).bound_infos("Output")
+    if len(run.outputs) != len(infos):
+        gave = f"gave {count(len(run.outputs), 'output')}, but {model.name} has {len(infos)}"
+        raise SetupError(f"{device}: {gave}; return each one, in the model's order.")
+    return replace(run, outputs=tuple(map(_typed, run.outputs, infos)))
+
+
+def _typed(output: Tensor | Array, info: TensorInfo) -> Tensor:
+    tensor = output if isinstance(output, Tensor) else Tensor(output)
+    is_stored = info.dtype is not None and tensor.data.dtype == info.dtype.numpy
+    if is_stored and info.quantization and not tensor.info.quantization:
+        return Tensor(tensor.data, replace(info, shape=tensor.shape))
+    return tensor
 
 
 def output_sizes(device: str, model: Path, graph: Graph) -> list[int]:

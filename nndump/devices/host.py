@@ -7,7 +7,17 @@ from pathlib import Path
 
 from nndump.core import Layer, NndumpError, Port, Tensor
 from nndump.devices import litert
-from nndump.devices.base import DEFAULT_TIMEOUT, Options, Placement, Refusal, Run, SetupError, Where, read_model
+from nndump.devices.base import (
+    DEFAULT_TIMEOUT,
+    Options,
+    Placement,
+    Refusal,
+    Run,
+    SetupError,
+    Where,
+    read_model,
+    stored_inputs,
+)
 from nndump.devices.borrowing import lacking
 from nndump.formats.models import is_tflite
 from nndump.replay.exact import builds
@@ -42,10 +52,12 @@ class Host:
         self._model: HostModel | None = None
 
     def run(self, model: Path, inputs: Sequence[Tensor]) -> Run:
-        return self.load(model).run(inputs)
+        loaded = self.load(model)
+        return loaded.run(_as_stored(loaded, inputs))
 
     def run_layers(self, model: Path, inputs: Sequence[Tensor]) -> Run:
-        return self.load(model).run(inputs, layers=True)
+        loaded = self.load(model)
+        return loaded.run(_as_stored(loaded, inputs), layers=True)
 
     def load(self, model: Path) -> "HostModel":
         if self._model is None or self._model.graph is not read_model(model):
@@ -56,6 +68,12 @@ class Host:
     def close(self) -> None:
         if self._model:
             self._model.close()
+
+
+def _as_stored(model: "HostModel", inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Any other device gets the bytes alone, so the model's scales count and not those that came with a tensor."""
+    arrays, infos = stored_inputs(model.path, model.graph, inputs), model.graph.bound_infos("Input")
+    return [Tensor(array, info) for array, info in zip(arrays, infos, strict=True)]
 
 
 class HostModel:

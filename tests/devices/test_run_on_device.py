@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import nndump
+from nndump.devices import Run, SetupError, open_device
 from tests.devices.test_litert import with_lrn
+from tests.paths import SAMPLES
 from tests.tflite_builder import Builder, litert
 
 
@@ -65,3 +67,45 @@ def test_a_failure_is_one_line_and_leaves_nothing(cli, tmp_path, arguments, mess
     assert (result.exit_code, len(result.stderr.splitlines())) == (2, 1)
     assert message in result.stderr
     assert not (tmp_path / "out").exists()
+
+
+class Bare:
+    """A user's device, which knows nothing of nndump's tensors."""
+
+    name, backend, timeout = "bare", None, 60
+
+    def __init__(self, kept=None):
+        self.kept = kept
+
+    def run(self, model, inputs):
+        outputs = nndump.load_model(model).run(*inputs)
+        return Run([output.data for output in outputs][: self.kept])
+
+    def close(self):
+        pass
+
+
+RESIDUAL, RESIDUAL_INPUT = SAMPLES / "residual_int8.tflite", SAMPLES / "gpu_run/input0.npy"
+
+
+def test_a_device_of_ones_own_may_give_arrays(tmp_path):
+    own = nndump.run(RESIDUAL, RESIDUAL_INPUT, tmp_path / "own", device=Bare())
+    assert own.tensors == nndump.run(RESIDUAL, RESIDUAL_INPUT, tmp_path / "replay").tensors
+    assert nndump.debug(RESIDUAL, Bare()).verdict == "same"
+
+
+def test_a_device_that_gives_too_few_outputs_is_not_set_up(tmp_path):
+    with pytest.raises(SetupError, match="bare: gave 0 outputs"):
+        nndump.run(RESIDUAL, RESIDUAL_INPUT, tmp_path / "run", device=Bare(0))
+    with pytest.raises(SetupError, match="bare: gave 0 outputs"):
+        nndump.debug(RESIDUAL, Bare(0))
+    assert not (tmp_path / "run").exists()
+
+
+def test_replay_takes_stored_values_as_any_device_does():
+    stored = np.load(RESIDUAL_INPUT)
+    with open_device("replay") as device:
+        (output,) = device.run(RESIDUAL, [nndump.Tensor(stored)]).outputs
+        with pytest.raises(nndump.NndumpError, match="takes 1 input, not 0"):
+            device.run(RESIDUAL, [])
+    assert output.data.tolist() == nndump.load_model(RESIDUAL).run(stored)[0].data.tolist()

@@ -15,6 +15,7 @@ from nndump.analysis.locate.search import Budget
 from nndump.analysis.results import NetworkResult
 from nndump.core import Graph, Network, Port, Progress, Request, StoredTensor, Tensor
 from nndump.devices import Device, Hang, Placement, RunError, Where
+from nndump.devices.base import with_typed_outputs
 from nndump.devices.borrowing import with_borrowed
 from nndump.devices.litert import LiteRt
 from nndump.formats.editing import Editor, Piece, open_editor
@@ -169,7 +170,7 @@ class Lab:
         if self._has_hung and self.has_worked and not patient:
             self.device.timeout = min(limit, max(round(_PATIENCE * self._slowest), _LEAST_PATIENCE))
         try:
-            run = self.device.run(path, inputs)
+            run = with_typed_outputs(self.device.run(path, inputs), self.device.name, path)
         except RunError as error:
             self._has_hung |= isinstance(error, Hang)
             # The file is gone by the time that the user reads this.
