@@ -1,22 +1,31 @@
 """Finds layer values that the device did not compute with.
 
 A runtime reuses a tensor's memory once its readers have run, and a GPU may never write an exposed tensor out. Such a
-value is wrong, and so seems the layer that read it; but that layer's output is right for the right input.
+value is wrong, and so seems the layer that read it; but that layer's output is right for the right input. After a real
+fault no output is right, and there the sign of reuse is that a value holds bytes of a later one.
 """
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from nndump.analysis import thresholds
 from nndump.analysis.locate.segments import ObservedTensor
 from nndump.analysis.locate.trial import Observation, Trial
-from nndump.core import Port
+from nndump.core import NndumpError, Port, StoredTensor
 from nndump.core.ops import moves_only
 from nndump.replay.rounding import rms
+
+_ALIGNMENT = 16  # Of a tensor in a runtime's memory, in bytes.
 
 
 def false_readings(seen: Observation, wrong: Collection[Port]) -> set[Port]:
     """`wrong` are the logged tensors that do not follow from the logged ones before them."""
+    return _bypassed(seen, wrong) or _overwritten(seen, wrong)
+
+
+def _bypassed(seen: Observation, wrong: Collection[Port]) -> set[Port]:
     mended: dict[Port, ObservedTensor] = {}  # What a tensor should hold, where it or one before it is in doubt.
     behind: dict[Port, set[Port]] = {}  # The readings that were set aside to get that.
     false: set[Port] = set()
@@ -55,3 +64,45 @@ def _is_far_nearer(again: Trial, trial: Trial) -> bool:
         rms(left) <= min(rms(error) / thresholds.FALSE_READING, thresholds.LARGE_SHARE * rms(expected))
         for left, error, expected in errors
     )
+
+
+def _overwritten(seen: Observation, wrong: Collection[Port]) -> set[Port]:
+    """Wrong values that nothing was seen to compute from, if memory was reused. Else they are faults in a row."""
+    read: dict[Port, set[Port]] = {}  # The readings that each tensor was made from, itself or through copies.
+    copies: set[Port] = set()
+    vouched = {layer.inputs[0] for layer in seen.graph.outputs}
+    last = seen.trial_from_log
+    for segment in (*seen.layer_segments(), *([last.segment] if last and not last.wrong else [])):
+        sources = set(segment.sources).union(*(read[port] for port in segment.sources if port in copies))
+        read |= dict.fromkeys(segment.targets, sources)
+        if all(map(moves_only, segment.layers)):
+            copies.update(segment.targets)
+        elif not any(port in wrong for port in segment.targets):
+            vouched |= sources
+    if not (suspects := set(wrong) - vouched):
+        return set()
+
+    order = {layer.id: index for index, layer in enumerate(seen.graph) if layer.type != "Input"}
+    blocks = {port: _blocks(stored) for port, stored in seen.request.layers.items() if port.layer in order}
+
+    def holds_later_bytes(port: Port) -> bool:
+        later = (other for other in blocks if order[other.layer] > order[port.layer])
+        return any(not blocks[port].isdisjoint(blocks[other]) for other in later if port not in read.get(other, ()))
+
+    if found := set(filter(holds_later_bytes, suspects)):
+        return found
+    # The same memory serves kernels as scratch, which no log shows.
+    return suspects if any(holds_later_bytes(port) for port in seen.ignored if port in blocks) else set()
+
+
+def _blocks(stored: StoredTensor) -> set[int]:
+    """Hashes of its aligned stretches of bytes, but for those so plain that chance repeats them."""
+    try:
+        data = np.ascontiguousarray(stored.load().data).reshape(-1)
+    except NndumpError:
+        return set()
+    width = _ALIGNMENT // data.itemsize
+    rows = data[: data.size - data.size % width].reshape(-1, width)
+    distinct = 1 + np.count_nonzero(np.diff(np.sort(rows), axis=1), axis=1)
+    halves = rows[2 * distinct > width].view(np.uint64)
+    return set((halves[:, 0] * np.uint64(0x9E3779B97F4A7C15) + halves[:, 1]).tolist())
