@@ -21,6 +21,10 @@ FIELD_WIDENING = 2.0
 TIE_STRENGTH = 2.0
 """How much wider the jitter is where a near tie may break either way. Chosen: a few samples must find the ties."""
 
+TIE_SAMPLES = 32
+"""The fewest samples from which such an error is outside the band. Derived: a tie that real noise of three deviations
+breaks is broken by one sample in six, and so by none of these once in 300 times."""
+
 STATE_NEARER = 2.0
 """How many times nearer a request must be to a carried state than to a fresh one, or the reverse, before the band is
 asked whether only that one fits. Chosen: rounding alone seldom doubles an error."""
@@ -55,6 +59,10 @@ output that is a quarter too small must not pass."""
 LARGE_FLOORS, LARGE_FEWEST = 3.0, 8
 """Unless most of the signal is lost, some value must be off by more than this many steps or last places; and a share is
 taken only of this many values. Chosen: faint scores are a few steps high, so one step is a large share of them."""
+
+SLIGHT_SHARE = 0.02
+"""In a tensor of fewer values, an error is never large below this share of the size that its sums' terms would give.
+Chosen: ten times a float16 sum's error, and about one step of an 8-bit one."""
 
 CLEAR_LEAD, CLEAR_CHANGED = 0.2, 0.02
 """A decision is clear if it leads by this share of the scores' range, and more than this share of a tensor's decisions

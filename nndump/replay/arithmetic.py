@@ -192,7 +192,7 @@ class Jitter:
             dtype = DataType.FLOAT16
         terms = sum_length(layer, inputs)
         places = deviations.in_places(layer, dtype, terms, fast_math=self._fast_math)
-        return places * dtype.epsilon * _magnitude(layer, inputs, exact, terms) * self.noise(exact.shape)
+        return places * dtype.epsilon * magnitude(layer, inputs, exact, terms) * self.noise(exact.shape)
 
     def _in_steps(
         self, layer: Layer, dtype: DataType, step: FloatArray, inputs: list[FloatArray], exact: FloatArray
@@ -234,7 +234,7 @@ class _Unquantized(Jitter):
         return values + _WHOLE_STEPS * info.quantization.scale_array(values.ndim) * self.noise(values.shape)
 
 
-def _magnitude(layer: Layer, inputs: list[FloatArray], exact: FloatArray, terms: int) -> FloatArray:
+def magnitude(layer: Layer, inputs: list[FloatArray], exact: FloatArray, terms: int) -> FloatArray:
     """The size of the numbers that were rounded on the way, which cancellation makes larger than the result."""
     finite = np.nan_to_num(exact, nan=0.0, posinf=0.0, neginf=0.0)
     if terms == 1 or layer.type == "Softmax":

@@ -104,7 +104,8 @@ class Trial:
     @cached_property
     def yardsticks(self) -> dict[Port, Yardstick]:
         whole = [] if self._poisoned else [port for port in self.targets if self.observed[port].missing is None]
-        return {port: yardstick(self.segment.graph, port, self.baseline.values, whole) for port in self.targets}
+        graph, values = self.segment.graph, self.baseline.values
+        return {port: yardstick(graph, port, values, whole, self.given) for port in self.targets}
 
     def _by_port(self, values: Sequence[FloatArray]) -> dict[Port, FloatArray]:
         return dict(zip(self.targets, values, strict=True))
@@ -183,13 +184,18 @@ class Trial:
         for port, ratio, error, floor in zip(
             self.targets, self._excess, self.own_errors, self.band.floors, strict=True
         ):
-            if ratio <= 1 and port not in self.impossible and error.any():
+            if ratio <= 1 and port not in self.impossible and np.any(error > self.yardsticks[port].slight):
                 found[port] = self.yardsticks[port].large(self.baseline.values, actual, error, floor)
         return {port: words for port, words in found.items() if words}
 
     @cached_property
     def _excess(self) -> list[float]:
-        return self.band.excess(self.own_errors)
+        ratios = self.band.excess(self.own_errors)
+        if self.segment.discontinuous and max(ratios, default=0) > 1:
+            # Until some sample breaks the same tie, the band is empty there and the error seems hopeless.
+            self.band.draw(thresholds.TIE_SAMPLES)
+            ratios = self.band.excess(self.own_errors)
+        return ratios
 
     @cached_property
     def agreements(self) -> dict[Port, Agreement]:

@@ -3,7 +3,7 @@
 Each yardstick also knows what no rounding can give, and when an error is too large to be passed as noise.
 """
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -15,7 +15,9 @@ from nndump.analysis.locate.fields import KEEP_VALUES, Fields, fields_of
 from nndump.analysis.locate.segments import stored_info
 from nndump.analysis.tensors.metrics import absolute_error, looks_like_scores
 from nndump.core import DataType, FloatArray, Graph, Layer, Port, TensorInfo
+from nndump.core.ops import sum_length
 from nndump.core.wording import bracketed
+from nndump.replay.arithmetic import magnitude
 from nndump.replay.layers.detection import candidates, overlaps
 from nndump.replay.rounding import last_place, rms
 
@@ -24,6 +26,7 @@ Floor = FloatArray | float
 
 _BOXES, _CLASSES, _SCORES, _COUNT = range(4)  # The outputs of DetectionPostProcess.
 _COLUMNS = {_BOXES: slice(0, 4), _CLASSES: slice(4, 5), _SCORES: slice(5, 6)}  # In a table of detections.
+_ORDERINGS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _UNEQUAL = 2.0**-10  # An error that is always allowed, and more than a file's digits lose of any class number.
 
 
@@ -33,6 +36,7 @@ class Yardstick:
 
     port: Port
     fields: Fields | None = field(default=None, kw_only=True)
+    slight: float = field(default=0.0, kw_only=True)  # An error that is never large, however small the values are.
 
     @property
     def is_difference(self) -> bool:
@@ -104,7 +108,7 @@ class _Probabilities(Yardstick):
 
 @dataclass(frozen=True, eq=False)
 class _Indices(Yardstick):
-    """What an ArgMax or a top-k gives. The error is the gap between the two indices' scores, so a near tie is small."""
+    """What an ArgMax, a top-k or a threshold picks. The error is the gap between two scores, so a near tie is small."""
 
     scores: FloatArray  # A row for each choice.
     tie: float  # A gap that one rounding of each score closes.
@@ -139,10 +143,10 @@ class _Indices(Yardstick):
 
     def large(self, expected: Values, actual: Values, error: FloatArray, floor: Floor) -> str:
         if _changes_decisions(error, self.signal(expected), self.tie / 2):
-            return "an index changes where the scores were clear"
+            return "a decision changes where the scores were clear"
         changed = np.count_nonzero(error > self.tie)
         if changed >= max(thresholds.LARGE_FEWEST, thresholds.LARGE_CHANGED * error.size):
-            return f"{changed / error.size:.0%} of the indices change"
+            return f"{changed / error.size:.0%} of the decisions change"
         return ""
 
 
@@ -231,6 +235,9 @@ class _Detections(Yardstick):
         stray = [kind for kind in got[:, 4] if kind not in range(params["num_classes"])]
         if self.port.slot == _CLASSES and stray:
             return f"the output holds class {stray[0]:.10g}, outside 0 to {params['num_classes'] - 1}"
+        least, is_best = got[:, 5].min(initial=np.inf), params["max_classes_per_detection"] == 1
+        if self.port.slot == _SCORES and is_best and least < params["nms_score_threshold"] - _UNEQUAL:
+            return f"a detection scores {least:.3g}, under the threshold of {params['nms_score_threshold']:.3g}"
         if self.port.slot == _BOXES and any(self._twins(got)):
             return "two detections overlap by more than suppression allows"
         return ""
@@ -250,27 +257,54 @@ class _Detections(Yardstick):
         return ""
 
 
-def yardstick(graph: Graph, port: Port, replayed: Values, whole: Container[Port]) -> Yardstick:
+def yardstick(graph: Graph, port: Port, replayed: Values, whole: Container[Port], given: Container[Port]) -> Yardstick:
     """For a tensor that `replayed` holds. `whole` are the tensors that were observed with no value missing."""
-    origin, infos = port, [stored_info(graph, port)]
-    while (layer := graph[origin.layer]).type in KEEP_VALUES and layer.inputs[0] in replayed:
-        origin = layer.inputs[0]
-        infos.append(stored_info(graph, origin))
-    plain = Yardstick(port, fields=fields_of(graph, port, replayed))
+    way = _kept_from(graph, port, replayed)
+    origin, layer, infos = way[-1], graph[way[-1].layer], [stored_info(graph, each) for each in way]
+    plain = Yardstick(port, fields=fields_of(graph, port, replayed), slight=_slight(graph, port, replayed))
     if port not in whole or not replayed[port].size or not all(source in replayed for source in layer.inputs):
         return plain
+    inputs, is_scaled = [replayed[source] for source in layer.inputs], any(info.step for info in infos)
     if layer.type == "Softmax" and np.isfinite(replayed[origin]).all():
         step = max(info.step or DataType.FLOAT16.epsilon / 2 for info in infos)
         return _Probabilities(port, replayed[origin].shape, layer.params["axis"], step)
-    if (layer.type, origin.slot) in (("ArgMinMax", 0), ("TopK", 1)) and not any(info.step for info in infos):
-        scores = replayed[layer.inputs[0]]
-        tie = 2 * float(np.max(last_place(stored_info(graph, layer.inputs[0]), scores))) or 0.5
-        rows = np.moveaxis(scores, layer.params.get("axis", -1), -1)
-        return _Indices(port, rows.reshape(-1, rows.shape[-1]), tie)
+    if (layer.type, origin.slot) in (("ArgMinMax", 0), ("TopK", 1)) and not is_scaled:
+        rows, scores = np.moveaxis(inputs[0], layer.params.get("axis", -1), -1), layer.inputs[0]
+        tie = _tie(graph, [scores], replayed) or 0.5
+        return _Indices(port, rows.reshape(-1, rows.shape[-1]), tie, slight=_slight(graph, scores, replayed))
+    if layer.params.get("operation") in _ORDERINGS and not is_scaled:
+        # Nothing rounds an operand that was observed, so between two of those there is no near tie.
+        rounded = [source for source in layer.inputs if source not in given and graph[source.layer].inputs]
+        if tie := _tie(graph, rounded, replayed):
+            pairs = np.stack(np.broadcast_arrays(*inputs), axis=-1).reshape(-1, 2)
+            return _Indices(port, pairs, tie, slight=max(_slight(graph, source, replayed) for source in rounded))
     all_four = port == origin and all(Port(layer.id, slot) in whole for slot in range(4))
     if layer.type == "DetectionPostProcess" and all_four:
-        return _Detections(port, layer, [replayed[source] for source in layer.inputs])
+        return _Detections(port, layer, inputs)
     return plain
+
+
+def _kept_from(graph: Graph, port: Port, replayed: Values) -> list[Port]:
+    """From a tensor back to the one whose values it holds."""
+    way = [port]
+    while (layer := graph[way[-1].layer]).type in KEEP_VALUES and layer.inputs[0] in replayed:
+        way.append(layer.inputs[0])
+    return way
+
+
+def _tie(graph: Graph, scores: Sequence[Port], replayed: Values) -> float:
+    places = (last_place(stored_info(graph, port), replayed[port]) for port in scores)
+    return 2 * max((peak(np.asarray(each)) for each in places), default=0.0)
+
+
+def _slight(graph: Graph, port: Port, replayed: Values) -> float:
+    """A few sums may all happen to cancel. Their terms then say how large they usually are."""
+    origin = _kept_from(graph, port, replayed)[-1]
+    layer, sums = graph[origin.layer], replayed[origin]
+    inputs = [replayed[source] for source in layer.inputs if source in replayed]
+    if sums.size >= thresholds.LARGE_FEWEST or "weights" not in layer.weights or len(inputs) < len(layer.inputs):
+        return 0.0
+    return thresholds.SLIGHT_SHARE * rms(magnitude(layer, inputs, sums, sum_length(layer, inputs)))
 
 
 def _lead(expected: FloatArray, actual: FloatArray, axis: int) -> FloatArray:

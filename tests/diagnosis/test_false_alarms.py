@@ -1,0 +1,99 @@
+"""Healthy runs, and innocent layers, that a simpler band would accuse."""
+
+import numpy as np
+import pytest
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+import nndump
+from tests.diagnosis.device import blamed, damaged, operator
+from tests.tflite_builder import Builder, litert
+
+
+def folder(path, requests):
+    """Each request is its files' names and values."""
+    for number, files in enumerate(requests, 1):
+        (path / f"run{number}").mkdir(parents=True)
+        for name, values in files.items():
+            np.save(path / f"run{number}" / f"{name}.npy", values)
+    return path
+
+
+def in_float16(net, x):
+    """The first FULLY_CONNECTED, with every product and sum rounded."""
+    _, weights, bias = (node.values.astype("f2") for node in operator(net, "FULLY_CONNECTED").inputs)
+    return (np.cumsum(weights * x.astype("f2"), axis=1, dtype="f2")[:, -1] + bias).astype("f4")[None]
+
+
+class TestNearTies:
+    @pytest.mark.parametrize(
+        ("head", "decide"),
+        [
+            (lambda net, x: x, lambda x: x),
+            (lambda net, x: net.op("ARG_MAX", x, 1, dtype=np.int32, OutputType=2), lambda x: x.argmax(1).astype("i4")),
+            (lambda net, x: net.op("GREATER", x, [0.0], dtype=np.bool_), lambda x: x > 0),
+        ],
+        ids=["sums", "index", "mask"],
+    )
+    def test_two_sums_that_cancel_in_float16_are_noise(self, tmp_path, head, decide):
+        net = Builder()
+        end = head(net, net.dense(net.input(1, 64), 2))
+        model, requests = net.save(tmp_path / "model.tflite", end), []
+        _, weights, bias = (node.values for node in operator(net, "FULLY_CONNECTED").inputs)
+        for seed in range(40):
+            (x,) = net.inputs(seed=seed)
+            x -= np.linalg.pinv(weights) @ (weights @ x[0] + bias - net.random.normal(0, 1e-3, 2))
+            requests.append({"input0": x, "output0": decide(in_float16(net, x))})
+        result = nndump.check(folder(tmp_path / "run", requests), model=model, backend="gpu", budget=0)
+        assert (result.verdict, result.findings) == ("noise", ())
+
+    def test_in_a_mask_only_they_may_flip(self, tmp_path):
+        net = Builder()
+        scores = net.conv(net.conv(net.input(1, 16, 16, 3), 8), 1)
+        end = net.op("GREATER", scores, [0.0], dtype=np.bool_)
+        model, inputs = net.save(tmp_path / "model.tflite", end, precision="int8"), net.inputs("int8")
+
+        def flipped(place):
+            (mask,) = litert(model, inputs)
+            mask.flat[place] ^= True
+            run = folder(tmp_path / str(place), [{"input0": inputs[0], "output0": mask}])
+            return nndump.check(run, model=model, backend="gpu", budget=0).verdict
+
+        assert (flipped(np.abs(scores.values).argmin()), flipped(scores.values.argmax())) == ("noise", "different")
+
+
+class TestReusedMemory:
+    def checked(self, tmp_path, precision, faulty, *, preserve):
+        net = Builder()
+        x = net.input(1, 12, 12, 3)
+        for channels in (8, 12, 8, 16, 8, 8):
+            x = net.conv(x, channels)
+        model, inputs = net.save(tmp_path / "model.tflite", x, precision=precision), net.inputs(precision)
+        first, second = (operator(net, "CONV_2D", nth) for nth in (2, 3))
+        with damaged(first, weights=lambda w: np.roll(w, 5)), damaged(second, weights=lambda w: np.roll(w, faulty - 1)):
+            ran = net.save(tmp_path / "ran.tflite", x, precision=precision)
+        device = Interpreter(
+            str(ran),
+            experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+            experimental_preserve_all_tensors=preserve,
+        )
+        device.allocate_tensors()
+        device.set_tensor(device.get_input_details()[0]["index"], inputs[0])
+        device.invoke()
+        names = [op.outputs[0].name for op in net._operators]
+        indices = {details["name"]: details["index"] for details in device.get_tensor_details()}
+        files = {name: device.get_tensor(indices[name]) for name in names}
+        run = folder(tmp_path / "run", [{"input0": inputs[0], **files}])
+        return nndump.check(run, model=model, backend="gpu", budget=0), names
+
+    @pytest.mark.parametrize("precision", ["float32", "int8"])
+    def test_beside_a_real_fault_it_blames_no_innocent_layer(self, tmp_path, precision):
+        result, names = self.checked(tmp_path, precision, 1, preserve=False)
+        assert result.verdict == "different"
+        assert {name for _, name in blamed(result)} <= {None, names[2]}
+        assert sum("memory was reused" in warning for warning in result.warnings) == 1
+
+    @pytest.mark.parametrize("precision", ["float32", "int8"])
+    def test_two_faults_in_a_row_are_not_taken_for_it(self, tmp_path, precision):
+        result, names = self.checked(tmp_path, precision, 2, preserve=True)
+        assert [name for _, name in blamed(result)] == names[2:4]
+        assert not any("memory was reused" in warning for warning in result.warnings)
