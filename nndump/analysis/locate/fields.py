@@ -18,7 +18,8 @@ KEEP_VALUES = PLUMBING | {"Reshape", "Identity", "Quantize", "Dequantize", "Cast
 """Layers that leave each value in its place, in the order of memory."""
 
 _JOIN = {"Concat", "Stack"}
-_ARRANGE = KEEP_VALUES | _JOIN | {"Transpose", "Permute"}
+_TRANSPOSE = {"Transpose", "Permute"}
+_ARRANGE = KEEP_VALUES | _JOIN | _TRANSPOSE
 _MOST_IN_A_RECORD, _FEWEST_ROWS = 16, 4
 
 
@@ -53,7 +54,8 @@ def fields_of(graph: Graph, port: Port, replayed: Mapping[Port, FloatArray]) -> 
     shape = replayed[port].shape
     if not shape or not math.prod(shape):
         return None
-    axis = 1 if len(shape) == 3 and 1 < shape[1] < shape[2] else len(shape) - 1
+    is_first = (len(shape) == 3 and 1 < shape[1] < shape[2]) or _has_channels_first(graph, port, replayed)
+    axis = 1 if is_first else len(shape) - 1
     # One long row, such as class scores, is all of a kind.
     is_row = shape[axis] > _MOST_IN_A_RECORD and math.prod(shape) < _FEWEST_ROWS * shape[axis]
     channels = 1 if is_row else shape[axis]
@@ -61,6 +63,20 @@ def fields_of(graph: Graph, port: Port, replayed: Mapping[Port, FloatArray]) -> 
     if (origins := _origins(graph, port, replayed)) is not None:
         numbers = numbers + channels * origins.astype(np.intp)
     return Fields(shape, numbers) if numbers.any() else None
+
+
+def _has_channels_first(graph: Graph, port: Port, replayed: Mapping[Port, FloatArray]) -> bool:
+    """As after an NCHW layer, or the transposition that ends a model from PyTorch."""
+    shape, layer = replayed[port].shape, graph[port.layer]
+    while len(shape) > 3 and "layout" not in layer.params:
+        shapes = {source: replayed[source].shape for source in layer.inputs if source in replayed}
+        if layer.type in _TRANSPOSE:
+            return (shape[0], *shape[2:], shape[1]) in shapes.values()
+        alike = [source for source in shapes if len(shapes[source]) == len(shape) and shapes[source][2:] == shape[2:]]
+        if not alike:
+            return False
+        layer, shape = graph[alike[0].layer], shapes[alike[0]]
+    return len(shape) > 3 and layer.params["layout"] == "NCHW"
 
 
 def _origins(graph: Graph, port: Port, replayed: Mapping[Port, FloatArray]) -> FloatArray | None:
