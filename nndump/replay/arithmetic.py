@@ -14,7 +14,7 @@ from nndump.replay import deviations
 from nndump.replay.executor import Finish, Kernel, Replay, as_declared, replay
 from nndump.replay.layers import KERNELS, Borrowed, UnsupportedLayer, compute
 from nndump.replay.layers.hybrid import as_rows
-from nndump.replay.rounding import rms, round_output, storage_type
+from nndump.replay.rounding import in_float16, rms, round_output, storage_type
 
 # How far the inputs of another runtime's layers are moved: in steps, or in last places. Chosen, not measured.
 _STIR_STEPS, _STIR_PLACES = 0.5, {DataType.FLOAT32: 256.0, DataType.FLOAT16: 8.0}
@@ -127,6 +127,8 @@ class Jitter:
     def __call__(self, layer: Layer, slot: int, inputs: list[FloatArray], exact: FloatArray) -> FloatArray:
         if layer.type != "Constant":
             exact = exact + self._strength * self._error(layer, slot, inputs, exact)
+        elif layer.id in self._half and storage_type(layer, slot) is DataType.FLOAT32:
+            exact = in_float16(exact)
         if layer.type in RECURRENT or "input_quantization" in layer.params:
             if slot == 0:
                 self._inner = self._inner_errors(layer, inputs)

@@ -54,6 +54,12 @@ def round_output(layer: Layer, slot: int, exact: FloatArray) -> FloatArray:
         return _clamped(np.trunc(exact), *_LIMITS[dtype])  # Casts and integer division, as in C.
 
 
+def in_float16(values: FloatArray) -> FloatArray:
+    """With float16's precision but not its overflow, which is a fault and no rounding."""
+    rounded = _to_float(values, DataType.FLOAT16)
+    return np.where(np.isfinite(rounded), rounded, values)
+
+
 def _to_float(values: FloatArray, dtype: DataType) -> FloatArray:
     with np.errstate(over="ignore", invalid="ignore"):
         return values.astype(dtype.numpy).astype(np.float64)

@@ -188,7 +188,8 @@ def reassurance(result: NetworkResult) -> str:
     verdicts = Counter(tensor.verdict for tensor in result.tensors)
     compared = verdicts[Verdict.SAME] + verdicts[Verdict.NOISE]
     if not result.verdict.exit_code and (spoiled := _not_finite(result)):
-        if result.reference:
+        measured = (row.metrics for row in result.tensors if row.metrics)
+        if result.reference and any(one.reference_nan + one.reference_inf for one in measured):
             return f"The two sides agree, but both have NaN or infinity in {spoiled}."
         return f"The outputs follow from the network, but there is NaN or infinity in {spoiled}."
     if result.verdict is Verdict.SAME:

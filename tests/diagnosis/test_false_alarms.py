@@ -61,6 +61,19 @@ class TestNearTies:
         assert (flipped(np.abs(scores.values).argmin()), flipped(scores.values.argmax())) == ("noise", "different")
 
 
+@pytest.mark.parametrize("coarse", ["input", "constant"])
+def test_float16_rounds_what_it_reads(tmp_path, coarse):
+    """Pressures near 1000 hPa, less their mean, keep only a digit or two."""
+    net = Builder()
+    pressures, means = net.random.uniform(990, 1030, (2, 1, 32)).astype("f4")
+    pressures, means = (pressures, means.round()) if coarse == "input" else (pressures.round(), means)
+    model = net.save(tmp_path / "model.tflite", net.op("SUB", net.input(values=pressures), means))
+    output = (pressures.astype("f2") - means.astype("f2")).astype("f4")
+    run = folder(tmp_path / "run", [{"input0": pressures, "output0": output}])
+    assert nndump.check(run, model=model, budget=0).verdict == "noise"
+    assert nndump.check(run, model=model, backend="xnnpack", budget=0).verdict == "different"
+
+
 class TestReusedMemory:
     def checked(self, tmp_path, precision, faulty, *, preserve):
         net = Builder()

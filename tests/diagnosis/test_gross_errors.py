@@ -7,6 +7,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+from flatbuffers import flexbuffers
 
 import nndump
 from benchmarks.diagnosis import trained
@@ -14,6 +15,7 @@ from tests.devices.runners import layer_values
 from tests.diagnosis.device import record, small_network
 from tests.diff.dumps import write
 from tests.tflite_builder import Builder, interpreter, litert
+from tests.tflite_writer import pack, unpack
 
 
 def folder(path, inputs, outputs):
@@ -89,6 +91,41 @@ def test_a_gross_error_is_different(checked, family, edit):
     assert checked(family, "int8", edit).verdict == "different"
 
 
+def test_a_missing_detection_is_named(checked):
+    result = checked(
+        "ssd", "float32", lambda *outputs: [*(np.roll(each, -1, 1) for each in outputs[:3]), outputs[3] - 1]
+    )
+    _, kinds, scores, _ = healthy_run("ssd", "float32")[2]
+    assert f"class {kinds[0, 0]:.0f} with score {scores[0, 0]:.3g} is missing" in result.findings[0].evidence
+
+
+class TestScoreThreshold:
+    @pytest.fixture
+    def run(self, tmp_path):
+        """A detector whose threshold leaves three of its ten detections, and all ten."""
+        content, inputs, outputs = healthy_run("ssd", "float32")
+        model = unpack(content)
+        last = model.subgraphs[0].operators[-1]
+        options = flexbuffers.Loads(bytes(last.customOptions)) | {
+            "nms_score_threshold": float(outputs[2][0, 2:4].mean())
+        }
+        last.customOptions = list(flexbuffers.Dumps(options))
+        (tmp_path / "model.tflite").write_bytes(pack(model))
+        return lambda edit: nndump.check(
+            folder(tmp_path / "run", inputs, edit(*(output.copy() for output in outputs))),
+            model=tmp_path / "model.tflite",
+            budget=0,
+        )
+
+    def test_rows_past_the_count_may_hold_anything(self, run):
+        result = run(lambda *outputs: [*(put(each, np.s_[:, 3:], np.nan) for each in outputs[:3]), outputs[3] * 0 + 3])
+        assert result.verdict in ("same", "noise")
+        assert all(row.metrics.candidate_nan == 0 and row.metrics.max_abs_error < 1e-4 for row in result.tensors)
+
+    def test_a_device_that_ignores_it_is_named(self, run):
+        assert any("under the threshold" in finding.evidence for finding in run(lambda *outputs: outputs).findings)
+
+
 def test_detections_are_a_set(checked):
     result = checked("ssd", "float32", lambda *outputs: [*(each[:, ::-1] for each in outputs[:3]), outputs[3]])
     assert result.verdict == "noise"
@@ -113,6 +150,17 @@ def test_tensors_that_were_joined_are_judged_apart(tmp_path):
     assert nndump.check(folder(tmp_path / "good", inputs, [halved]), model=model).verdict == "noise"
     result = nndump.check(folder(tmp_path / "bad", inputs, [put(halved, np.s_[:, 80:], 0)]), model=model, budget=0)
     assert [finding.cause for finding in result.findings] == ["unwritten"]
+
+
+def test_a_quiet_channel_is_judged_apart_when_channels_come_first(tmp_path):
+    net = Builder()
+    x = net.op("MUL", net.conv(net.input(1, 8, 8, 3), 3), np.array([300, 300, 0.05], "f4"))
+    end = net.op("ABS", net.op("TRANSPOSE", x, [0, 3, 1, 2]))
+    model, inputs = net.save(tmp_path / "model.tflite", end), net.inputs()
+    halved = litert(model, inputs)[0].astype(np.float16).astype(np.float32)
+    assert nndump.check(folder(tmp_path / "good", inputs, [halved]), model=model, budget=0).verdict == "noise"
+    bad = folder(tmp_path / "bad", inputs, [put(halved, np.s_[:, 2], 0)])
+    assert nndump.check(bad, model=model, budget=0).verdict == "different"
 
 
 def test_a_large_error_inside_the_band_is_incomplete(tmp_path, cli):

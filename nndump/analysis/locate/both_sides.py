@@ -256,7 +256,7 @@ def _vouched(
 
 def _by_both(measured: Measured, reference: Measured, candidate: Measured) -> Measured:
     """Whatever one side's band may hide, the pair may."""
-    note = measured.note if not measured.agreement.doubtful else ""
+    note = (measured.note if not measured.agreement.doubtful else "") or candidate.note or reference.note
     if candidate.agreement.doubtful:
         note = candidate.note
     elif reference.agreement.doubtful:

@@ -12,6 +12,8 @@ from nndump.core.ops import may_be_winograd, moves_only
 from nndump.replay.arithmetic import AnyBackend
 from nndump.replay.deviations import may_use_float16
 
+_WHOLE_IN_HALF = 2048  # Up to here, float16 holds every whole number.
+
 
 class Failure(NamedTuple):
     """A segment that is outside its band in some request."""
@@ -31,6 +33,8 @@ class Allowance(NamedTuple):
 def holds_half(tensor: ObservedTensor) -> bool:
     """Whether its values are float16's, and too many to be so by chance."""
     values = tensor.values[np.isfinite(tensor.values)]
+    if np.all((values == np.round(values)) & (np.abs(values) <= _WHOLE_IN_HALF)):
+        return False  # Such as classes, in any precision.
     with np.errstate(over="ignore"):
         error = np.abs(values.astype(np.float16) - values)
     some = values[:: 1 + values.size // 1000]

@@ -25,8 +25,10 @@ _LEAST_SPARED = 16  # Fewer right values than this beside the wrong ones are no 
 
 def wrong_part(trials: Sequence[Trial], port: Port) -> str:
     """A clause to add to the evidence, or nothing if the wrong values are all over the tensor."""
-    wrong = _wrong(trials, port)
-    if wrong.any() and (part := _extent(wrong, _names(trials[0], port))):
+    first, wrong = trials[0], _wrong(trials, port)
+    if missed := first.yardsticks[port].missed(first.baseline.values, first.by_port(first.actual)):
+        return f"; {missed}"
+    if wrong.any() and (part := _extent(wrong, _names(first, port))):
         return f"; what exceeds the noise lies in {part}"
     number = int(np.count_nonzero(wrong))
     return f"; {number:,} of {wrong.size:,} values stand out" if 0 < number < thresholds.FILLED * wrong.size else ""

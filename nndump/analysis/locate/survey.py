@@ -348,23 +348,28 @@ class _Surveyor:
             cause = "the state is not known" if request in self.state.unknown else "a layer cannot be replayed"
             return Measured(NOT_COMPARED, note="an input is missing" if lacking else cause)
         hidden: Hidden | None
+        actual, is_ranked = tensor.values, True
         if (trial := seen.output_trial) and port in trial.observed:
             # Two outputs of one tensor have one trial, which saw only the first.
             own = trial if trial.observed[port] is tensor else trial.observing({port: tensor})
             agreement, hidden = own.agreements[port], own.hidden(port)
+            actual, is_ranked = own.written(port), own.yardsticks[port].is_difference
             doubt = self._left_the_log(seen, index) or _large(own, seen, log, port)
         else:
             agreement = Agreement(unequal=not tensor.prints_as(expected, absolute_error(expected, tensor.values)))
             hidden, doubt = log.hidden.get(port), log.large.get(port.layer, "")
         info = self.graph.info(port)
         allowed = last_place(stored_info(self.graph, port), expected, tensor.digits)
-        metrics = measure(expected, tensor.values, allowed, info.step, missing=tensor.missing)
+        metrics = measure(expected, actual, allowed, info.step, missing=tensor.missing)
+        metrics = metrics if is_ranked else replace(metrics, top_k=None, top_1_agrees=None)
 
         def replayed() -> Tensor:
             return Tensor.from_real(self.observe(request).replay_of(port).values[port], info)
 
         reference = StoredTensor(f"Output{index}", info, replayed)
         measured = Measured(agreement._replace(doubtful=False), metrics, reference=reference, hidden=hidden)
+        if not np.array_equal(actual, tensor.values, equal_nan=True):
+            measured = replace(measured, note="rows past the count of detections may hold anything")
         # Nobody reads a warm-up's result, and its zeros leave little signal.
         return _in_doubt(measured, doubt) if doubt and not request.warmup else measured
 

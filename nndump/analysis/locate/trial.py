@@ -31,7 +31,7 @@ from nndump.core.ops import is_scratch
 from nndump.core.wording import bracketed
 from nndump.replay.arithmetic import AnyBackend, Arithmetic
 from nndump.replay.executor import Finish, Replay, replay
-from nndump.replay.rounding import last_place
+from nndump.replay.rounding import in_float16, last_place
 
 Variables = Mapping[Port, ObservedTensor | None]
 """The state that earlier requests left, None where it is not known. Empty for a request that begins afresh."""
@@ -107,15 +107,15 @@ class Trial:
         graph, values = self.segment.graph, self.baseline.values
         return {port: yardstick(graph, port, values, whole, self.given) for port in self.targets}
 
-    def _by_port(self, values: Sequence[FloatArray]) -> dict[Port, FloatArray]:
+    def by_port(self, values: Sequence[FloatArray]) -> dict[Port, FloatArray]:
         return dict(zip(self.targets, values, strict=True))
 
     def errors(self, expected: Sequence[FloatArray]) -> list[FloatArray]:
         """How far the device is from these values of the targets."""
-        return [self.error(port, self._by_port(expected)) for port in self.targets]
+        return [self.error(port, self.by_port(expected)) for port in self.targets]
 
     def error(self, port: Port, expected: Mapping[Port, FloatArray]) -> FloatArray:
-        error = self.yardsticks[port].error(expected, self._by_port(self.actual))
+        error = self.yardsticks[port].error(expected, self.by_port(self.actual))
         if (missing := self.observed[port].missing) is not None:
             error = np.where(missing, 0.0, error)
         return np.where(self._undefined[port], 0.0, error) if self._poisoned else error
@@ -133,13 +133,16 @@ class Trial:
         half = self._half | {fault.layer.id for fault in faults if fault.half}
         wrong = {fault.layer.id: fault.layer for fault in faults}
         layers = [wrong.get(layer.id, layer) for layer in self.layers]
-        centres, yardsticks = self._by_port(expected), list(self.yardsticks.values())
+        read_in_half = {port for layer in layers if layer.id in half for port in layer.inputs if port in self.given}
+        narrowed = [port for port in read_in_half if self.segment.graph.info(port).dtype is DataType.FLOAT32]
+        centres, yardsticks = self.by_port(expected), list(self.yardsticks.values())
 
         def sample(seed: int) -> list[FloatArray]:
             jitter = self.arithmetic.sample(seed, thresholds.TIE_STRENGTH if self.segment.discontinuous else 1.0, half)
             if jitter is None:
                 return [np.zeros_like(values) for values in expected]
             given = {port: jitter.as_printed(source.values, source.digits) for port, source in self.given.items()}
+            given |= {port: in_float16(given[port]) for port in narrowed}
             given |= {port: source.sample(seed) for port, source in self.given.items() if source.sample}
             values = jitter.replay(layers, given, kernel_with(faults, self.baseline.values)).values
             for port, centre in centres.items():
@@ -173,14 +176,14 @@ class Trial:
     @cached_property
     def impossible(self) -> dict[Port, str]:
         """Words for each target that holds what no rounding gives."""
-        actual = self._by_port(self.actual)
+        actual = self.by_port(self.actual)
         found = {port: words for port, one in self.yardsticks.items() if (words := one.impossible(actual))}
         return {port: found[port] for port in found if not self.yardsticks[port].impossible(self.baseline.values)}
 
     @cached_property
     def large(self) -> dict[Port, str]:
         """Words for each target whose error is too large to pass, although the band allows it."""
-        found, actual = {}, self._by_port(self.actual)
+        found, actual = {}, self.by_port(self.actual)
         for port, ratio, error, floor in zip(
             self.targets, self._excess, self.own_errors, self.band.floors, strict=True
         ):
@@ -211,6 +214,9 @@ class Trial:
                 doubtful=port in self.large,
             )
         return agreements
+
+    def written(self, port: Port) -> FloatArray:
+        return self.yardsticks[port].written(self.by_port(self.actual))
 
     def hidden(self, port: Port) -> Hidden:
         """For a target that is inside the band."""

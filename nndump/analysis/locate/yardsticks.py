@@ -46,6 +46,14 @@ class Yardstick:
     def error(self, expected: Values, actual: Values) -> FloatArray:
         return absolute_error(expected[self.port], actual[self.port])
 
+    def written(self, actual: Values) -> FloatArray:
+        """Its values, with 0 where the layer may leave anything."""
+        return actual[self.port]
+
+    def missed(self, expected: Values, actual: Values) -> str:
+        """Words for an error that its place in the tensor does not describe."""
+        return ""
+
     def floor(self, info: TensorInfo, expected: FloatArray, digits: int | None) -> Floor:
         """The error that is always allowed."""
         around = self.fields.spread(self.fields.rms(expected)) if self.fields and not info.step else None
@@ -187,6 +195,19 @@ class _Detections(Yardstick):
         unequal = np.minimum(plain.reshape(error.shape), _UNEQUAL)
         unequal[len(got) :] = 0
         return np.maximum(error, unequal).reshape(plain.shape)
+
+    def written(self, actual: Values) -> FloatArray:
+        values = actual[self.port].copy()
+        if self.port.slot != _COUNT:
+            values[:, len(self._table(actual)) :] = 0
+        return values
+
+    def missed(self, expected: Values, actual: Values) -> str:
+        if self.port.slot != _CLASSES:
+            return ""
+        worst, got = self.error(expected, actual).max(), self._table(actual)
+        lost = [row for row in self._table(expected) if self._lost_by(row, got) >= worst]
+        return f"the detection of class {lost[0][4]:.0f} with score {lost[0][5]:.3g} is missing" if lost else ""
 
     def floor(self, info: TensorInfo, expected: FloatArray, digits: int | None) -> Floor:
         return _UNEQUAL if self.port.slot == _CLASSES else np.maximum(last_place(info, expected, digits), _UNEQUAL)

@@ -174,7 +174,7 @@ def _with_doubt(measured: Measured, reference: Tensor, bound: Bound, *, trusted:
     # Faint quantized values are a step or two high, so there one step is always a large share.
     if trusted or share < (thresholds.LOST_SHARE if bound.step else thresholds.LARGE_SHARE):
         return replace(measured, hidden=hidden)
-    note = f"the error is {share:.0%} of the signal, which is smaller than the default tolerance; give --atol"
+    note = f"the error is {share:.0%} of the signal, yet within the default tolerance; give --atol"
     return replace(measured, agreement=Agreement(unequal=True, doubtful=True), note=note)
 
 
