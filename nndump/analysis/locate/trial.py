@@ -194,11 +194,19 @@ class Trial:
     @cached_property
     def _excess(self) -> list[float]:
         ratios = self.band.excess(self.own_errors)
-        if self.segment.discontinuous and max(ratios, default=0) > 1:
+        outside = [index for index, ratio in enumerate(ratios) if ratio > 1]
+        if self.segment.discontinuous and outside and not any(map(self._is_no_tie, outside)):
             # Until some sample breaks the same tie, the band is empty there and the error seems hopeless.
             self.band.draw(thresholds.TIE_SAMPLES)
             ratios = self.band.excess(self.own_errors)
         return ratios
+
+    def _is_no_tie(self, index: int) -> bool:
+        """Whether a target's error is measured in scores, and is far beyond any near tie."""
+        one, error, floor = self.yardsticks[self.targets[index]], self.own_errors[index], self.band.floors[index]
+        if one.is_difference or not np.any(error > one.slight):
+            return False
+        return bool(one.large(self.baseline.values, self.by_port(self.actual), error, floor))
 
     @cached_property
     def agreements(self) -> dict[Port, Agreement]:
