@@ -74,6 +74,39 @@ def test_float16_rounds_what_it_reads(tmp_path, coarse):
     assert nndump.check(run, model=model, backend="xnnpack", budget=0).verdict == "different"
 
 
+class TestMaskedScores:
+    def masked(self, value):
+        net = Builder()
+        return net, net.op("ADD", net.dense(net.input(1, 8), 6), np.array([0, 0, value, 0, 0, 0], "f4"))
+
+    @pytest.mark.parametrize("logged", [False, True])
+    def test_an_infinity_may_be_clamped(self, tmp_path, logged):
+        net, scores = self.masked(-np.inf)
+        ends = scores, net.op("SOFTMAX", scores, Beta=1.0)
+        model, inputs = net.save(tmp_path / "model.tflite", *ends[logged:]), net.inputs()
+        values = litert(net.save(tmp_path / "both.tflite", *ends), inputs)
+        assert np.isfinite(values[0]).all()
+        files = {"input0": inputs[0], **{end.name: each for end, each in zip(ends, values, strict=True)}}
+        result = nndump.check(folder(tmp_path / "run", [files]), model=model, budget=0)
+        assert result.verdict in ("same", "noise")
+
+    def test_that_is_not_taken_for_the_cause_of_another_error(self, tmp_path):
+        net, scores = self.masked(-np.inf)
+        model, inputs = net.save(tmp_path / "model.tflite", scores), net.inputs()
+        wrong = litert(model, inputs)[0] + np.array([1, -2, 0, 0, 3, 1], "f4")
+        result = nndump.check(
+            folder(tmp_path / "run", [{"input0": inputs[0], "output0": wrong}]), model=model, budget=0
+        )
+        assert [finding.cause for finding in result.findings] == ["unknown"]
+
+    def test_a_huge_one_makes_no_tie_of_the_others(self, tmp_path):
+        net, scores = self.masked(-1e9)
+        model = net.save(tmp_path / "model.tflite", net.op("ARG_MAX", scores, 1, dtype=np.int32, OutputType=2))
+        second = np.argsort(scores.values)[:, -2].astype("i4")
+        run = folder(tmp_path / "run", [{"input0": net.inputs()[0], "output0": second}])
+        assert nndump.check(run, model=model, budget=0).verdict == "different"
+
+
 class TestReusedMemory:
     def checked(self, tmp_path, precision, faulty, *, preserve):
         net = Builder()

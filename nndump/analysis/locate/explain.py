@@ -176,7 +176,8 @@ def _from_values(trials: Sequence[Trial], port: Port) -> Finding | None:
 
 def _unexplained(trials: Sequence[Trial], port: Port, searched: Searched) -> Finding:
     first = trials[0]
-    if evidence := describe_non_finite(first.baseline.values[port], first.observed[port].values):
+    expected, error = first.baseline.values[port], first.own_errors[first.targets.index(port)]
+    if evidence := describe_non_finite(expected, np.where(error == 0, expected, first.observed[port].values)):
         finding = Finding(Cause.NON_FINITE, evidence, fault=non_finite_fault(first.observed[port].values))
         device_overflowed = np.isfinite(first.baseline.values[port]).all()
         return with_overflow(finding, first.layers, first.baseline.values) if device_overflowed else finding

@@ -3,7 +3,7 @@
 Each yardstick also knows what no rounding can give, and when an error is too large to be passed as noise.
 """
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -12,6 +12,7 @@ import numpy as np
 from nndump.analysis import thresholds
 from nndump.analysis.locate.band import View, peak
 from nndump.analysis.locate.fields import KEEP_VALUES, Fields, fields_of
+from nndump.analysis.locate.non_finite import lost
 from nndump.analysis.locate.segments import stored_info
 from nndump.analysis.tensors.metrics import absolute_error, looks_like_scores
 from nndump.core import DataType, FloatArray, Graph, Layer, Port, TensorInfo
@@ -27,6 +28,7 @@ Floor = FloatArray | float
 _BOXES, _CLASSES, _SCORES, _COUNT = range(4)  # The outputs of DetectionPostProcess.
 _COLUMNS = {_BOXES: slice(0, 4), _CLASSES: slice(4, 5), _SCORES: slice(5, 6)}  # In a table of detections.
 _ORDERINGS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+_EQUAL = 2.0**-100  # The tie of scores that nothing rounds.
 _UNEQUAL = 2.0**-10  # An error that is always allowed, and more than a file's digits lose of any class number.
 
 
@@ -44,7 +46,11 @@ class Yardstick:
         return not isinstance(self, _Indices | _Detections)
 
     def error(self, expected: Values, actual: Values) -> FloatArray:
-        return absolute_error(expected[self.port], actual[self.port])
+        wanted, got = expected[self.port], actual[self.port]
+        error = absolute_error(wanted, got)
+        if np.isinf(wanted).any():  # As from a mask. LiteRT's kernels give the largest float instead.
+            return np.where(np.isinf(wanted) & lost(got) & (np.sign(got) == np.sign(wanted)), 0.0, error)
+        return error
 
     def written(self, actual: Values) -> FloatArray:
         """Its values, with 0 where the layer may leave anything."""
@@ -206,8 +212,8 @@ class _Detections(Yardstick):
         if self.port.slot != _CLASSES:
             return ""
         worst, got = self.error(expected, actual).max(), self._table(actual)
-        lost = [row for row in self._table(expected) if self._lost_by(row, got) >= worst]
-        return f"the detection of class {lost[0][4]:.0f} with score {lost[0][5]:.3g} is missing" if lost else ""
+        gone = [row for row in self._table(expected) if self._lost_by(row, got) >= worst]
+        return f"the detection of class {gone[0][4]:.0f} with score {gone[0][5]:.3g} is missing" if gone else ""
 
     def floor(self, info: TensorInfo, expected: FloatArray, digits: int | None) -> Floor:
         return _UNEQUAL if self.port.slot == _CLASSES else np.maximum(last_place(info, expected, digits), _UNEQUAL)
@@ -291,12 +297,15 @@ def yardstick(graph: Graph, port: Port, replayed: Values, whole: Container[Port]
         return _Probabilities(port, replayed[origin].shape, layer.params["axis"], step)
     if (layer.type, origin.slot) in (("ArgMinMax", 0), ("TopK", 1)) and not is_scaled:
         rows, scores = np.moveaxis(inputs[0], layer.params.get("axis", -1), -1), layer.inputs[0]
-        tie = _tie(graph, [scores], replayed) or 0.5
-        return _Indices(port, rows.reshape(-1, rows.shape[-1]), tie, slight=_slight(graph, scores, replayed))
+        rows = rows.reshape(-1, rows.shape[-1])
+        # Only the winners' last places count, since a mask may have set other scores to -1e9.
+        winners = np.take_along_axis(rows, replayed[origin].astype(np.intp).reshape(len(rows), -1), 1)
+        tie = _tie(stored_info(graph, scores), winners) or _EQUAL
+        return _Indices(port, rows, tie, slight=_slight(graph, scores, replayed))
     if layer.params.get("operation") in _ORDERINGS and not is_scaled:
         # Nothing rounds an operand that was observed, so between two of those there is no near tie.
         rounded = [source for source in layer.inputs if source not in given and graph[source.layer].inputs]
-        if tie := _tie(graph, rounded, replayed):
+        if tie := max((_tie(stored_info(graph, source), replayed[source]) for source in rounded), default=0.0):
             pairs = np.stack(np.broadcast_arrays(*inputs), axis=-1).reshape(-1, 2)
             return _Indices(port, pairs, tie, slight=max(_slight(graph, source, replayed) for source in rounded))
     all_four = port == origin and all(Port(layer.id, slot) in whole for slot in range(4))
@@ -313,9 +322,8 @@ def _kept_from(graph: Graph, port: Port, replayed: Values) -> list[Port]:
     return way
 
 
-def _tie(graph: Graph, scores: Sequence[Port], replayed: Values) -> float:
-    places = (last_place(stored_info(graph, port), replayed[port]) for port in scores)
-    return 2 * max((peak(np.asarray(each)) for each in places), default=0.0)
+def _tie(info: TensorInfo, scores: FloatArray) -> float:
+    return 2 * peak(np.asarray(last_place(info, scores)))
 
 
 def _slight(graph: Graph, port: Port, replayed: Values) -> float:
@@ -345,8 +353,8 @@ def _comparable(expected: FloatArray, error: FloatArray, floor: Floor) -> str:
     if not signal:
         return ""
     share = rms(error) / signal
-    lost = share >= thresholds.LOST_SHARE and np.count_nonzero(error) >= thresholds.LARGE_FEWEST
-    if lost or (share >= thresholds.LARGE_SHARE and np.any(error > thresholds.LARGE_FLOORS * floor)):
+    is_lost = share >= thresholds.LOST_SHARE and np.count_nonzero(error) >= thresholds.LARGE_FEWEST
+    if is_lost or (share >= thresholds.LARGE_SHARE and np.any(error > thresholds.LARGE_FLOORS * floor)):
         return f"the error is {share:.0%} of the signal"
     return ""
 
