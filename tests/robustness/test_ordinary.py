@@ -1,6 +1,7 @@
 """A directory as users really save it gives what the clean one gives."""
 
 import re
+import shutil
 
 import pytest
 
@@ -61,9 +62,9 @@ def test_text_that_only_looks_right_is_quoted(cli, tmp_path, command, name, enco
 def test_an_added_column_is_not_taken_for_a_name_or_a_time(cli, tmp_path, name):
     lines = (PROFILES / name).read_text(encoding="utf-8").splitlines()
     (tmp_path / "a.csv").write_text("".join(f"{line},7\n" for line in lines), encoding="utf-8")
-    result = cli("profile", tmp_path / "a.csv")
-    assert result.exit_code == 2
-    assert re.search(r"a\.csv, line \d+: .*column", result.stderr)
+    shutil.copy(PROFILES / name, tmp_path / "b.csv")
+    widened, clean = (cli("profile", tmp_path / file, "--json").json["runs"] for file in ("a.csv", "b.csv"))
+    assert widened == clean
 
 
 def test_a_profile_whose_units_come_first(cli, tmp_path):
@@ -76,7 +77,7 @@ def test_a_profile_whose_units_come_first(cli, tmp_path):
 
 
 def test_an_event_that_cannot_be_read_is_not_dropped_in_silence(cli, tmp_path):
-    (tmp_path / "a.csv").write_text('Event , Tag , Ticks,\n0 , ADD , 5,\n1,CONV_2D,"1,234"\n')
+    (tmp_path / "a.csv").write_text("Event , Tag , Ticks,\n0 , ADD , 5,\n1,CONV_2D,12#4\n")
     result = cli("profile", tmp_path / "a.csv", "--json")
     assert [(layer["name"], layer["value"]) for layer in result.json["runs"][0]["layers"]] == [("ADD", 5)]
     assert "line 3" in result.stderr
