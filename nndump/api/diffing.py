@@ -108,7 +108,7 @@ def _with_model_of(facing: Capture, capture: Capture, info: TensorInfo | None) -
 def _tensor(array: npt.NDArray[np.generic]) -> Tensor:
     if array.dtype.kind == "u" and 1 < array.dtype.itemsize < 8:
         return Tensor(array.astype(np.int64))
-    return Tensor(array.astype(array.dtype.newbyteorder("="), copy=False))
+    return run_inputs.as_tensor(array)
 
 
 def _typed(capture: Capture, info: TensorInfo) -> Capture:

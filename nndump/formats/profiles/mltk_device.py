@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from decimal import Decimal
 from typing import Any
 
 from nndump.core.profile import Counter, Profile, Run, Span
+from nndump.formats.profiles.columns import scaled
 from nndump.formats.profiles.source import Format, Source
 
 _LOGGER = re.compile(r"(?:[DIWE] )?(?:\[[^\]]{1,40}\] )?")
@@ -47,9 +47,7 @@ class _Block:
 
 
 def _amount(digits: str, suffix: str) -> float:
-    """In decimal, since 16.38 * 1000 is not 16380 in binary."""
-    value = Decimal(digits) * 1000 ** " kMG".index(suffix or " ")
-    return int(value) if suffix or "." not in digits else float(value)
+    return scaled(digits, 3 * " kMG".index(suffix or " "))
 
 
 def _blocks(source: Source) -> list[_Block]:
