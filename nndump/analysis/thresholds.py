@@ -102,6 +102,9 @@ NEAR, NEAR_NOISE = 0.2, 4.0
 """A guess is near if it leaves this share of the squared error; and near noise if it leaves this many times a typical
 sample's. Chosen: a fit leaves at most 1.25 squared times the worst sample's."""
 
+HELPS = 0.7
+"""A guess that leaves more than this share of the squared error would not fit in a wider band either. Chosen."""
+
 GROSS_ERROR = 16.0
 """From this many times a typical sample's squared error, faults are screened in plain arithmetic. Chosen."""
 

@@ -121,6 +121,14 @@ def test_a_common_mistake_wins_a_tie_with_a_rare_one(tmp_path):
     assert [(finding.layer.name, finding.evidence) for finding in result.findings] == [(layer, "beta 0.5 is ignored")]
 
 
+def test_a_shift_may_be_the_writers_or_the_readers(tmp_path):
+    capture, layer = spoiled_capture(tmp_path, convolution, lambda values, _: np.roll(values, 1, 2))
+    (finding,) = nndump.check(capture).findings
+    names = {candidate.layer.name for candidate in finding.candidates}
+    assert (finding.layer, len(names)) == (None, 2)
+    assert layer in names
+
+
 def noisy(*index):
     return setting(index, lambda values, _: noise(values, _)[index])
 

@@ -147,9 +147,8 @@ def miswritten_output(layer: Layer, graph: Graph) -> Iterator[Fault]:
         )
     for factor, effect in ((2.0, "doubled"), (0.5, "halved")):
         evidence = f"values are {effect}, as by a requantization shift that is off by one"
-        yield fault(
-            f"output_{effect}", cause=Cause.GAIN, evidence=evidence, kernel=OnOutput(partial(np.multiply, factor))
-        )
+        change = partial(np.multiply, factor)
+        yield fault(f"output_{effect}", cause=Cause.GAIN, evidence=evidence, kernel=OnOutput(change), as_read=change)
     evidence = "values outside the quantized range wrap around instead of saturating"
     kernel = OnOutput(partial(_wrapped, low, round((high - low) / step) + 1, step))
     yield fault("wrapping", evidence=evidence, kernel=kernel, sporadic=True)

@@ -31,6 +31,7 @@ class Fault:
     half: bool = False  # It shows that the layer ran in float16, so that much rounding comes with it.
     reads: Port | None = None  # An earlier tensor that is no input of the layer. The kernel gets it after those.
     sporadic: bool = False  # It acts only on values that pass some limit, which may be a single one.
+    as_read: Callable[[FloatArray], FloatArray] | None = None  # Its change, if the output's reader might make it too.
     fitted: int = 0  # How many real numbers in it were fitted to the device's values.
 
     @property

@@ -19,6 +19,7 @@ Terms = Callable[[Layer, list[FloatArray], FloatArray], FloatArray]
 
 WEIGHTS = "weights"  # The name of the family in which a filter has other weights.
 
+_LINES = {"offset": [[0, 1]], "gain": [[1, 0]], "line": [[1, 0], [0, 1]]}  # From the numbers to a slope and an offset.
 _NEARLY_ZERO = 0.02
 _MOST_NAMED = 4
 
@@ -67,7 +68,11 @@ class Freedom:
 
         cause, evidence = self._described(numbers.reshape(self.width, -1))
         values = (self.channels, *(float(f"{number:.2g}") for number in numbers[:_MOST_NAMED]))
-        return Fault(f"fitted_{self.name}", cause, evidence, self.layer, kernel, values, Odds.RARE, fitted=self.size)
+        fault = Fault(f"fitted_{self.name}", cause, evidence, self.layer, kernel, values, Odds.RARE, fitted=self.size)
+        if self.channels or self.name not in _LINES:
+            return fault
+        slope, offset = numbers @ _LINES[self.name]
+        return replace(fault, as_read=lambda x: x + slope * x + offset)
 
     def _described(self, numbers: FloatArray) -> tuple[Cause, str]:
         channels = self.channels or ()
@@ -85,7 +90,9 @@ class Freedom:
             cause = Cause.WEIGHTS if "weights" in self.layer.weights else Cause.UNWRITTEN
             return cause, f"output {which} does not depend on the input"
         offset = f", and offset by {_spanned(numbers[1], '+.3g')}" if self.width > 1 else ""
-        return Cause.CHANNEL_GAIN if channels else Cause.GAIN, f"{subject} scaled by {_spanned(gains, '.4g')}{offset}"
+        evidence = f"{subject} scaled by {_spanned(gains, '.4g')}{offset}"
+        evidence += ", before the bias is added" if self.name == "sums" else ""
+        return Cause.CHANNEL_GAIN if channels else Cause.GAIN, evidence
 
 
 def _spanned(numbers: FloatArray, form: str) -> str:
@@ -104,6 +111,10 @@ def _result(layer: Layer, inputs: list[FloatArray], result: FloatArray) -> Float
 
 def _line(layer: Layer, inputs: list[FloatArray], result: FloatArray) -> FloatArray:
     return np.stack([result, np.ones_like(result)], 1)
+
+
+def _sums(layer: Layer, inputs: list[FloatArray], result: FloatArray) -> FloatArray:
+    return np.asarray(result - layer.weights["bias"].real.ravel())[:, None]
 
 
 def _products(layer: Layer, inputs: list[FloatArray], result: FloatArray) -> FloatArray:
@@ -132,6 +143,8 @@ def freedoms(layer: Layer, graph: Graph) -> Iterator[Freedom]:
     yield Freedom("line", layer, _line, 2)
     if "weights" not in layer.weights:
         return
+    if "bias" in layer.weights:
+        yield Freedom("sums", layer, _sums, 1)
     shape, given = layer.weights["weights"].shape, graph.info(layer.inputs[0]).shape or ()
     if layer.type == "DepthwiseConvolution2d":
         yield Freedom(WEIGHTS, layer, _products, shape[1] * shape[2] + 1)

@@ -1,7 +1,7 @@
 """Faults in where a kernel reads and writes: parts left unwritten, values out of place, and layouts misread."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -71,6 +71,15 @@ def _regions(layer: Layer) -> dict[str, list[Region]]:
     return regions
 
 
+def _is_edge(layer: Layer, regions: list[Region]) -> bool:
+    """Whether it is only outermost rows and columns."""
+    names = _names(layer)
+    cuts = [
+        (name, part) for region in regions for name, part in zip(names, region, strict=False) if part != slice(None)
+    ]
+    return all(name in ("row", "column") and part in (slice(1), slice(-1, None)) for name, part in cuts)
+
+
 def _overwritten(regions: list[Region], values: FloatArray, content: FloatArray | float) -> FloatArray:
     result, source = np.array(values, order="C"), np.broadcast_to(content, values.shape)
     for region in regions:
@@ -130,8 +139,11 @@ def unwritten(layer: Layer, graph: Graph) -> Iterator[Fault]:
     regions = _regions(layer)
     for where, region in regions.items():
         for words, blank in _blanks(info).items():
-            kernel = OnOutput(partial(_overwritten, region, content=blank))
-            yield fault(f"{where}: {words}", evidence=f"{where} holds {words}, as if never written", kernel=kernel)
+            change = partial(_overwritten, region, content=blank)
+            # A window that takes the edge of its input for padding sees the same.
+            as_read = change if not blank and _is_edge(layer, region) else None
+            evidence = f"{where} holds {words}, as if never written"
+            yield fault(f"{where}: {words}", evidence=evidence, kernel=OnOutput(change), as_read=as_read)
     regions["the whole output"] = [(slice(None),)]
     for where, region in regions.items():
         for port in older:
@@ -144,7 +156,10 @@ def misplaced(layer: Layer, graph: Graph) -> Iterator[Fault]:
     """An index that never advances, is off by one, or runs backwards."""
     if not _has_own_output(layer, graph):
         return
-    fault = partial(Fault, layer=layer, odds=Odds.RARE)
+
+    def fault(kind: str, cause: Cause, evidence: str, change: Callable[[FloatArray], FloatArray]) -> Fault:
+        return Fault(kind, cause, evidence, layer, OnOutput(change), odds=Odds.RARE, as_read=change)
+
     for axis, (size, name) in enumerate(zip(layer.outputs[0].known_shape or (), _names(layer), strict=True)):
         if size == 1:
             continue
@@ -158,16 +173,14 @@ def misplaced(layer: Layer, graph: Graph) -> Iterator[Fault]:
             orders["every four channels repeat the first four"] = own % 4
             orders["every four channels are in reverse order"] = np.where(own < size - size % 4, own ^ 3, own)
         for evidence, order in orders.items():
-            yield fault(evidence, cause, evidence, kernel=OnOutput(partial(np.take, indices=order, axis=axis)))
+            yield fault(evidence, cause, evidence, partial(np.take, indices=order, axis=axis))
         for by, words in ((1, "later"), (-1, "earlier")) if size > 2 else ():
             for edge in ("constant", "edge", "wrap"):
                 evidence = f"values come one {name} {words}"
-                yield fault(
-                    f"{evidence}: {edge}", Cause.SHIFT, evidence, kernel=OnOutput(partial(_shifted, axis, by, edge))
-                )
+                yield fault(f"{evidence}: {edge}", Cause.SHIFT, evidence, partial(_shifted, axis, by, edge))
     for by, words in ((1, "later"), (-1, "earlier")):
         evidence = f"values come one element {words} in the buffer"
-        yield fault(evidence, Cause.SHIFT, evidence, kernel=OnOutput(partial(np.roll, shift=by)))
+        yield fault(evidence, Cause.SHIFT, evidence, partial(np.roll, shift=by))
 
 
 def _shifted(axis: int, by: int, edge: str, values: FloatArray) -> FloatArray:

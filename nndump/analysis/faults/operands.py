@@ -1,8 +1,9 @@
 """Faults in what a layer is given or asked to do: its operands, their broadcasting, and fusion with its neighbours."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import permutations
 
 import numpy as np
 
@@ -20,8 +21,9 @@ from nndump.analysis.faults.fault import (
     operand,
     with_params,
 )
-from nndump.core import FloatArray, Graph, Layer
+from nndump.core import FloatArray, Graph, Layer, Port
 from nndump.core.ops import Operands, moves_only, spec
+from nndump.core.wording import bracketed
 from nndump.replay.executor import Kernel, correct
 
 _CONFUSED = (("Addition", "Subtraction", "Multiplication"), ("Maximum", "Minimum"), ("Softmax", "LogSoftmax"))
@@ -38,6 +40,11 @@ def wrong_operands(layer: Layer, graph: Graph) -> Iterator[Fault]:
         yield Fault("operands_reversed", Cause.WIRING, evidence, layer, on_inputs(lambda inputs: inputs[::-1]))
     if len(layer.inputs) == 1:
         return
+    if spec(layer).operands is Operands.ORDERED and 2 < len(layer.inputs) <= _MOST_OPERANDS:
+        for order in list(permutations(range(len(layer.inputs))))[1:-1]:
+            evidence = f"inputs are taken in the order {bracketed(order)}"
+            kernel = on_inputs(partial(_in_order, order))
+            yield Fault(f"operands_{order}", Cause.WIRING, evidence, layer, kernel, odds=Odds.RARE)
     shapes = [graph.info(port).shape for port in layer.inputs[:_MOST_OPERANDS]]
     for position, shape in enumerate(shapes):
         # For an operand that is computed, this is the same as its producer writing nothing.
@@ -47,12 +54,32 @@ def wrong_operands(layer: Layer, graph: Graph) -> Iterator[Fault]:
         )
         for other in (other for other, same in enumerate(shapes) if other != position and same == shape):
             evidence = f"input {other} is read in place of input {position}"
-            kernel = on_inputs(partial(_in_place_of, other, position))
+            used = [other if each == position else each for each in range(len(layer.inputs))]
+            kernel = on_inputs(partial(_in_order, used))
             yield Fault(f"input_{position}_as_{other}", Cause.WIRING, evidence, layer, kernel, odds=Odds.RARE)
 
 
-def _in_place_of(used: int, meant: int, inputs: list[FloatArray]) -> list[FloatArray]:
-    return [inputs[used if position == meant else position] for position in range(len(inputs))]
+def _in_order(order: Sequence[int], inputs: list[FloatArray]) -> list[FloatArray]:
+    return [inputs[position] for position in order]
+
+
+def in_reader(fault: Fault, graph: Graph) -> Fault | None:
+    """The same change, made by the layer that reads the output. Often no value can tell which of the two it was."""
+    source = activation_after(fault.layer, graph) or fault.layer
+    if not fault.as_read or len(readers := graph.consumers(source.id)) != 1 or not readers[0].outputs:
+        return None
+    (reader,) = readers
+    if reader.weights and fault.cause in (Cause.GAIN, Cause.OFFSET):
+        return None  # It has such faults of its own, and its bias tells them apart.
+    is_padded = spec(reader).windowed and any(reader.params["padding"])
+    if fault.cause is Cause.UNWRITTEN and not is_padded:
+        return None
+    position = reader.inputs.index(Port(source.id))
+    evidence = f"as it reads its {operand(reader, position)}, {fault.evidence}"
+    if fault.cause is Cause.UNWRITTEN:
+        evidence = "it takes the edge of its input for padding"
+    kernel = on_input(position, fault.as_read)
+    return replace(fault, kind=f"read: {fault.kind}", evidence=evidence, layer=reader, kernel=kernel, as_read=None)
 
 
 def wrong_broadcast(layer: Layer, graph: Graph) -> Iterator[Fault]:

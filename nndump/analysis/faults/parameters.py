@@ -8,15 +8,20 @@ from typing import Any
 import numpy as np
 
 from nndump.analysis.evidence import Cause
-from nndump.analysis.faults.fault import Fault, Odds, channel_axis, on_input, window_spans, with_params
+from nndump.analysis.faults.fault import Fault, Odds, channel_axis, grid_of, on_input, window_spans, with_params
 from nndump.core import FloatArray, Graph, Layer
 from nndump.core.graph import PAD_FOLDING
-from nndump.core.ops import PARAMETERS, Parameter, spec
+from nndump.core.ops import PARAMETERS, Parameter, moves_only, spec
 from nndump.core.wording import bracketed
 from nndump.replay.executor import Kernel, correct
 from nndump.replay.layers.base import require
 
 _WINDOW = ("stride", "dilation", "size")
+_ROLES: dict[tuple[object, str], str] = {
+    ("BoundedReLu", "a"): "upper bound",
+    ("BoundedReLu", "b"): "lower bound",
+    ("LeakyReLu", "a"): "slope",
+}
 
 _ACTIVATIONS: dict[str, dict[str, object]] = {
     "ReLU": {"function": "ReLu", "a": 0.0, "b": 0.0},
@@ -270,11 +275,31 @@ def wrong_activation(layer: Layer, graph: Graph) -> Iterator[Fault]:
         yield Fault("upper_bound_ignored", Cause.PARAMETERS, evidence, with_params(layer, a=np.inf), sporadic=True)
         evidence = f"the lower bound of {layer.params.get('b', 0.0):g} is ignored"
         yield Fault("lower_bound_ignored", Cause.PARAMETERS, evidence, with_params(layer, b=-np.inf), odds=Odds.RARE)
+    if moves_only(layer) and (grid := grid_of(layer.outputs[0])) and (shift := grid.zero_point * grid.scales[0]):
+        low, high = (layer.params.get("b", 0.0), upper) if function == "BoundedReLu" else (0.0, np.inf)
+        wrong = with_params(layer, function="BoundedReLu", a=high - shift, b=low - shift)
+        evidence = "its bounds are quantized without the zero point"
+        yield Fault("bounds_without_zero_point", Cause.QUANTIZATION, evidence, wrong, odds=Odds.RARE)
     for name, params in _ACTIVATIONS.items():
         if not params.items() <= layer.params.items():
             odds = Odds.COMMON if (function, name) == ("LeakyReLu", "ReLU") else Odds.RARE
             evidence = f"it computes {name}, not {function}"
             yield Fault(f"{function}_as_{name}", Cause.PARAMETERS, evidence, with_params(layer, **params), odds=odds)
+
+
+def wrong_number(layer: Layer, graph: Graph) -> Iterator[Fault]:
+    """Each real parameter at half its value and at twice it, from where the search fits it."""
+
+    def scaled(name: str, eighths: int) -> Fault | None:
+        own = layer.params[name]
+        used = own * 2 ** (eighths / 8)
+        evidence = f"its {_ROLES.get((layer.params.get('function'), name), _words(name))} is {used:.3g}, not {own:.3g}"
+        fault = Fault(f"{name}_scaled", Cause.PARAMETERS, evidence, with_params(layer, **{name: used}), odds=Odds.RARE)
+        return replace(fault, values=(eighths,), nudge=lambda by: scaled(name, eighths + by)) if eighths else None
+
+    for name, own in layer.params.items():
+        if isinstance(own, float) and own and np.isfinite(own):
+            yield from filter(None, (scaled(name, -8), scaled(name, 8)))
 
 
 def wrong_sampling(layer: Layer, graph: Graph) -> Iterator[Fault]:
@@ -294,6 +319,7 @@ def wrong_base(layer: Layer, graph: Graph) -> Iterator[Fault]:
 
 FAULTS = (
     wrong_value,
+    wrong_number,
     wrong_axis,
     wrong_extent,
     wrong_window,

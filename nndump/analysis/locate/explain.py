@@ -45,7 +45,7 @@ def explain_failure(trials: Sequence[Trial], budget: Budget) -> tuple[list[Findi
     findings = [finding for finding in seen if finding]
     if len(findings) < len(seen):
         port = wrong[seen.index(None)]
-        finding = _unexplained(trials, port, searched)
+        finding = replace(_unexplained(trials, port, searched), defied_search=searched.left > thresholds.HELPS)
         findings.append(finding if sole or finding.layer else _in_output(finding, trials[0], port))
     return [_at(findings[0], sole)] if sole else findings, warnings
 
@@ -195,8 +195,8 @@ def _unexplained(trials: Sequence[Trial], port: Port, searched: Searched) -> Fin
         evidence = f"{output} does not follow from its inputs{tried}{wrong_part(trials, port)}"
         return _sized(Finding(Cause.KERNEL, evidence), trials, port)
     evidence = f"the output does not follow from the network{tried}{wrong_part(trials, port)}"
-    if searched.nearest and len(searched.nearest[0].faults) == 1:
-        (fault,), left = searched.nearest[0].faults, math.ceil(100 * searched.nearest[1])
+    if searched.nearest and len(searched.nearest.faults) == 1:
+        (fault,), left = searched.nearest.faults, math.ceil(100 * searched.left)
         nearest = f"in {_blamed(first, fault).label}, {fault.evidence}"
         evidence += f"; the nearest leaves {left}% of the squared error: {nearest}"
     return _sized(Finding(Cause.UNKNOWN, evidence), trials, port)

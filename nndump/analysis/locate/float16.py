@@ -58,7 +58,8 @@ def allowances(network: Network, backend: str | None, failures: Sequence[Failure
             words += "" if backend else "; --backend can rule it out"
         else:
             words += "but its outputs are finer than float16; --backend says which it was"
-        yield Allowance(AnyBackend(unsaid, backend), words, sure, is_wide=any(graph[one].weights for one in unsaid))
+        is_wide = any(graph[one].weights and graph[one].inputs for one in unsaid)
+        yield Allowance(AnyBackend(unsaid, backend), words, sure, is_wide=is_wide)
     else:
         unsaid = set()
     if any(may_be_winograd(graph[layer_id]) for layer_id in half):

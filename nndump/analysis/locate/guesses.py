@@ -167,6 +167,8 @@ class Balance:
 
     def fits(self, guess: Guess) -> bool:
         """Whether it leaves only noise, in every request."""
+        if not self._is_small and self.trials[0].wrong and guess.energy > thresholds.HELPS * self.healthy.energy:
+            return False  # Its own band would take dozens of replays to say so.
         if guess not in self._fits:
             self._fits[guess] = not guess.energy or all(_leaves_noise(trial, guess.faults) for trial in self.trials)
         return self._fits[guess]

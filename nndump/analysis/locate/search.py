@@ -9,6 +9,7 @@ from itertools import takewhile
 from nndump.analysis import thresholds
 from nndump.analysis.faults import faults_of
 from nndump.analysis.faults.fault import Fault, Odds
+from nndump.analysis.faults.operands import in_reader
 from nndump.analysis.locate.bias_shift import shifted_bias
 from nndump.analysis.locate.fitting import fitted_faults
 from nndump.analysis.locate.guesses import Balance, Guess, by_error, is_exact
@@ -20,7 +21,7 @@ from nndump.core.progress import Watcher
 from nndump.replay.rounding import rms
 
 # In multiply-adds, of which a desktop core replays about 10 billion a second.
-_ELEMENT, _LAYER = 200, 1_000_000
+_ELEMENT, _LAYER, _DETECTION = 200, 1_000_000, 200_000_000
 _REPLAY_WORK, _RANKING_WORK = 8e10, 6e10  # For each round.
 _FEWEST = 24  # Faults that are ranked in a layer, and replayed in a round, whatever they cost.
 
@@ -54,7 +55,8 @@ class Searched:
     tried: int = 0
     is_cut_short: bool = False  # The budget left some without a replay.
     rarer: tuple[Guess, ...] = ()  # They fit as well, and lost only by their odds.
-    nearest: tuple[Guess, float] | None = None  # If none fits, one that helps, with the share of the error it leaves.
+    nearest: Guess | None = None  # If none fits, one that helps beyond chance.
+    left: float = 1.0  # If none fits, the share of the squared error that the likeliest leaves.
 
 
 def worth_a_search(trial: Trial) -> bool:
@@ -83,6 +85,7 @@ def _work(trial: Trial) -> dict[int, int]:
     for layer in (layer for layer in trial.layers if Port(layer.id) in values):
         terms = sum_length(layer, [values[port] for port in layer.inputs]) if layer.inputs else 0
         work[layer.id] = _LAYER + values[Port(layer.id)].size * (terms + _ELEMENT)
+        work[layer.id] += _DETECTION if layer.type == "DetectionPostProcess" else 0
     return work
 
 
@@ -136,20 +139,28 @@ class Search:
         return bool(guesses) and self._beyond_chance(guesses[0]) >= margin and self._balance.fits(guesses[0])
 
     def _result(self, guesses: Sequence[Guess], margin: float) -> Searched:
-        balance, searched = (
-            self._balance,
-            Searched(tried=self._chances(Odds.REMOTE), is_cut_short=self._is_cut_short or self._budget.is_stopped),
-        )
-        if not guesses or self._budget.is_stopped:  # Its rivals may not have had their turn.
+        balance, is_stopped = self._balance, self._budget.is_stopped
+        searched = Searched(tried=self._chances(Odds.REMOTE), is_cut_short=self._is_cut_short or is_stopped)
+        if not guesses or is_stopped:  # The best one's rivals may not have had their turn.
             return searched
-        best = guesses[0]
-        sure = self._beyond_chance(best) >= margin
-        if not balance.fits(best):
-            left = best.energy / balance.healthy.energy
-            return replace(searched, nearest=(best, left) if sure and left < thresholds.NEAR else None)
-        rivals = balance.rivals(guesses)
+        if not balance.fits(guesses[0]):
+            left = guesses[0].energy / balance.healthy.energy
+            is_near = left < thresholds.NEAR and self._beyond_chance(guesses[0]) >= margin
+            return replace(searched, nearest=guesses[0] if is_near else None, left=left)
+        guesses = balance.likeliest([*guesses, *self._in_readers(balance.rivals(guesses))])
+        best, rivals = guesses[0], balance.rivals(guesses)
         rarer = [guess for guess in guesses if guess not in rivals and balance.evidence(guess, best) < thresholds.RIVAL]
+        sure = self._beyond_chance(best) >= margin
         return replace(searched, fits=tuple(map(balance.pared, rivals)), sure=sure, rarer=tuple(rarer))
+
+    def _in_readers(self, guesses: Sequence[Guess]) -> Iterator[Guess]:
+        """What these do to a layer's output, its reader may have done to its input."""
+        segment = self._trials[0].segment
+        for guess in () if segment.sole_layer else guesses:
+            fault = in_reader(guess.faults[0], segment.graph) if len(guess.faults) == 1 else None
+            twin = self._balance.weigh((fault,), guess.on(self._trials)) if fault else None
+            if twin and not (guess.build and twin.energy):
+                yield replace(twin, build=guess.build)
 
     def _chances(self, odds: Odds) -> int:
         return sum(len(options) for each, options in self._ranked.items() if each <= odds)
@@ -260,11 +271,11 @@ class Search:
         balance = self._balance
         listed = by_error(guess for guess in guesses if not guess.is_fitted)
         common = [guess for guess in listed if guess.odds is Odds.COMMON]
+        needed = math.log(self._chances(Odds.COMMON) or 1) + thresholds.SURE
         for first in dict.fromkeys([*common[:1], *listed[:1]]):
-            if balance.evidence(balance.healthy, first) < thresholds.RIVAL:
+            if balance.evidence(balance.healthy, first) < (thresholds.RIVAL if self._is_small else needed):
                 continue
             pairs = balance.likeliest(self._round(self._options(Odds.COMMON, first.faults)))
-            needed = math.log(self._chances(Odds.COMMON) or 1) + thresholds.SURE
             if pairs and balance.evidence(first, pairs[0]) >= needed and balance.fits(pairs[0]):
                 return pairs
         return []

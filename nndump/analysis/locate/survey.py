@@ -102,7 +102,8 @@ def survey(
             break
         again = measured(allowance.band)
         if not best or allowance.is_wide or len(again.failures) < len(failures):
-            found = again.explain(budget)
+            is_vain = best is not None and _defied_search(best) and len(again.failures) == len(failures)
+            found = again.explain(replace(budget, faults=0) if is_vain else budget)
             if not best or _unexplained(found) < _unexplained(best):
                 best, failures = _allowing(found, allowance), again.failures
     assert best is not None
@@ -136,6 +137,10 @@ def _in_doubt(measured: Measured, words: str) -> Measured:
 def _all_equal(found: Survey) -> bool:
     agreements = {one.agreement for one in found.outputs.values()} | {row.agreement for row in found.layers}
     return agreements == {Agreement()}
+
+
+def _defied_search(found: Survey) -> bool:
+    return all(finding.defied_search or is_explained(finding) for finding in found.findings)
 
 
 def _unexplained(found: Survey) -> int:
