@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nndump.capture.layer_coverage import shortfalls
 from nndump.capture.layer_guids import same_shapes
-from nndump.capture.layer_logs import TO_HALF, LayerLog, logged_layers, split_networks
+from nndump.capture.layer_logs import TO_HALF, LayerLog, Logged, logged_layers, split_networks
 from nndump.capture.layer_matches import Match, matches_by_guid, matches_by_structure
 from nndump.capture.layer_requests import RequestFinder, split_inferences
 from nndump.capture.layer_structure import is_weight, weight_sizes
@@ -65,9 +65,9 @@ def attach_layer_values(
 
 
 def _claim(match: Match, log: LayerLog) -> _Claim:
-    ports = {guid: group[-1].id for guid, group in match.groups.items() if same_shapes(match.layers[guid], group[-1])}
+    ports = {guid: own for guid, group in match.groups.items() if (own := _ports(match.layers[guid], group[-1]))}
     placed = [
-        (Port(ports[record.guid], record.slot), record)
+        (ports[record.guid][record.slot], record)
         for record in log.records
         if record.guid in ports and match.layers[record.guid].shapes[record.slot] == record.shape
     ]
@@ -96,6 +96,17 @@ def _claim(match: Match, log: LayerLog) -> _Claim:
         problems = (*match.network.problems, *_origin_note(match, log.path), *shortfalls(match, ran, log, given))
         network = replace(match.network, graph=graph, requests=tuple(requests), problems=problems)
     return _Claim(network, used | _not_of_the_model(match, log), (agreeing, len(given), match.same_process))
+
+
+def _ports(logged: Logged, layer: Layer) -> dict[int, Port]:
+    """By the logged slots; empty if the shapes are not the layer's."""
+    if same_shapes(logged, layer):
+        return {slot: Port(layer.id, slot) for slot in logged.shapes}
+    # nndump 0.1.0 logged a recurrent operator's result in slot 0, where the graph has its state.
+    is_alone = layer.operator is not None and list(logged.shapes) == [0] and bool(layer.outputs)
+    if is_alone and logged.shapes[0] == layer.outputs[-1].shape:
+        return {0: Port(layer.id, len(layer.outputs) - 1)}
+    return {}
 
 
 def _origin_note(match: Match, path: Path) -> tuple[Problem, ...]:

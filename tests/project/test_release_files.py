@@ -60,6 +60,8 @@ def test_the_answer_is_the_one_that_the_release_gave(line, ask):
 def test_a_run_that_the_release_could_not_judge_passes(line, ask):
     assert ANSWERS[line]["verdict"] == "incomplete"
     assert Verdict(ask(line)["verdict"]).exit_code == 0
+    listing = ask(line.replace("check", "ls"))
+    assert (listing["tensors"], listing["problems"]) == ([], [])
 
 
 def test_a_guid_from_the_json_still_names_its_layer_for_graph(ask):
