@@ -195,6 +195,9 @@ for MobileNet-v1 0.25 after quantization-aware training, and 0.7 for unrelated w
 LONGEST_FUSION = 3
 """Of more operators that fail only together, none is blamed. Derived: a pad, a convolution, an activation."""
 
+HEALTHY_RERUNS = 3
+"""Runs beyond the first two before a pass. Chosen: a fault that shows in half of all runs is then missed at 3%."""
+
 UNSTABLE_RETRIES = 5
 """Runs spent on the layer of a fault that comes and goes. Chosen: one that shows in half of them is caught at 97%."""
 

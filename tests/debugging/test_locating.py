@@ -56,11 +56,11 @@ def located(result):
 
 
 @pytest.mark.parametrize("precision", ["float32", "float16", "int8", "uint8", "int16"])
-def test_a_healthy_device_passes_in_three_runs(tmp_path, builtin, precision):
+def test_a_healthy_device_passes_in_five_runs(tmp_path, builtin, precision):
     model = residual(tmp_path / "model.tflite", precision)
     result = nndump.debug(model, builtin, output=tmp_path / "out")
     assert result.verdict in ("same", "noise")
-    assert (result.findings, result.warnings, result.workaround, result.runs.locate) == ((), (), None, 3)
+    assert (result.findings, result.warnings, result.workaround, result.runs.locate) == ((), (), None, 5)
 
 
 def test_every_faulty_layer_is_found_though_the_first_leaves_only_zeros(model):
@@ -207,12 +207,12 @@ def test_a_layer_that_is_wrong_now_and_then_is_unstable(model, pattern):
 
 
 def test_repeat_catches_a_rare_fault(model):
-    def every_sixth():
-        turns = cycle("000001")
+    def every_eighth():
+        turns = cycle("00000001")
         return scrambled(lambda step: is_dilated(step) and next(turns) == "1")
 
-    assert not debug(model, every_sixth()).findings
-    assert found(debug(model, every_sixth(), repeat=6)) == [(7, "unstable")]
+    assert not debug(model, every_eighth()).findings
+    assert found(debug(model, every_eighth(), repeat=6)) == [(7, "unstable")]
 
 
 def test_the_cpu_never_passes_for_the_device(model):

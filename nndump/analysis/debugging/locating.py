@@ -34,7 +34,8 @@ class Locator:
         self._spare_runs = 2 * run_allowance(cutter.editor)  # For pieces that show nothing.
         self._too_many = math.inf  # Operators in a piece that was refused only for being exposed.
 
-    def locate(self, repeats: int = 0) -> None:
+    def locate(self, repeats: int, reruns: int) -> None:
+        """`repeats` are further exposed runs. `reruns` are of the unedited model, if nothing at all looks wrong."""
         cutter, whole = self.cutter, self.cutter.whole
         if whole.placement.where is Where.CPU or _is_mixed_up(whole):
             return
@@ -43,8 +44,10 @@ class Locator:
             return
         ends = [layer.inputs[0] for layer in self.editor.graph.outputs]
         as_exposed = not whole.error and identical(whole.observed.outputs, at(self.exposed, ends))
-        if not self.faults or not (as_exposed or whole.error or any(fault.unstable for fault in self.faults)):
-            self._run_again()
+        if not self.faults:
+            self._run_again(reruns if as_exposed else 1)
+        elif not (as_exposed or whole.error or any(fault.unstable for fault in self.faults)):
+            self._run_again(1)
         self._catch_unstable(repeats, suspected=cutter.varies or bool(doubtful))
         if cutter.varies:
             return
@@ -235,11 +238,14 @@ class Locator:
         self.faults.append(Fault((position,), outcome, inputs, position, unstable, confirmed=False))
         self.spoiled.discard(position)
 
-    def _run_again(self) -> None:
-        first, again = self.cutter.whole, self.cutter.run_whole()
-        self.cutter.varies = not identical(again.observed.outputs, first.observed.outputs)
-        if self.cutter.varies and again.failed and not first.failed:
-            self.cutter.whole = again
+    def _run_again(self, times: int) -> None:
+        first = self.cutter.whole
+        for _ in range(times):
+            again = self.cutter.run_whole()
+            if not identical(again.observed.outputs, first.observed.outputs):
+                self.cutter.varies = True
+                self.cutter.whole = again if again.failed and not first.failed else first
+                return
 
     def _catch_unstable(self, repeats: int, *, suspected: bool) -> None:
         """Expose the model again, for an operator that gives other outputs from the same inputs."""

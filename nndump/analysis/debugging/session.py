@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nndump.analysis import pipeline
-from nndump.analysis.debugging.cutting import Cutter, Fault
+from nndump.analysis import pipeline, thresholds
+from nndump.analysis.debugging.cutting import Cutter, Fault, run_allowance
 from nndump.analysis.debugging.experiments import Lab, Purpose
 from nndump.analysis.debugging.locating import Locator
 from nndump.analysis.debugging.reducing import MOST_RUNS, Reducer
@@ -47,9 +47,11 @@ class Session:
     _locators: dict[int, Locator] = field(default_factory=dict)  # By request.
 
     def locate(self, repeats: int = 0) -> None:
+        spare = min(thresholds.HEALTHY_RERUNS, run_allowance(self.editor) - 2)
+        reruns = max(spare // len(self.requests), 1)
         for number, inputs in self.requests.items():
             self._locators[number] = Locator(Cutter(self.lab, self.editor, inputs, self.faults))
-            self._locators[number].locate(repeats)
+            self._locators[number].locate(repeats, reruns)
         order = list(self.editor.operators)
         self.faults.sort(key=lambda fault: order.index(fault.key))
 
