@@ -199,7 +199,7 @@ def test_a_layer_that_varies_is_unstable(model):
     assert found(result) == [(2, "unstable")]
 
 
-@pytest.mark.parametrize("pattern", ["10", "01", "001", "110", "1000"])
+@pytest.mark.parametrize("pattern", ["10", "01", "001", "110", "1000", "11011111"])
 def test_a_layer_that_is_wrong_now_and_then_is_unstable(model, pattern):
     turns = cycle(pattern)
     result = debug(model, scrambled(lambda step: is_dilated(step) and next(turns) == "1"))

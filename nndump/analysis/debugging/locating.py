@@ -31,11 +31,12 @@ class Locator:
         self.spoiled: set[int] = set()  # Operators that looked wrong when exposed, and are right in their own model.
         self.miscopied: Outcome | None = None  # The run in which the device spoiled a tensor that it only copied.
         self._suspects: dict[int, Outcome] = {}  # Of the last survey, with the run in which each looked wrong.
+        self._all_exposed: Sequence[Tensor] = ()  # The outputs of the model with every tensor exposed, if it ran.
         self._spare_runs = 2 * run_allowance(cutter.editor)  # For pieces that show nothing.
         self._too_many = math.inf  # Operators in a piece that was refused only for being exposed.
 
     def locate(self, repeats: int, reruns: int) -> None:
-        """`repeats` are further exposed runs. `reruns` are of the unedited model, if nothing at all looks wrong."""
+        """`repeats` are further runs that are judged. `reruns` are only compared, if nothing at all looks wrong."""
         cutter, whole = self.cutter, self.cutter.whole
         if whole.placement.where is Where.CPU or _is_mixed_up(whole):
             return
@@ -129,6 +130,8 @@ class Locator:
         judged = replace(outcome, observed=replace(outcome.observed, layers=values))
         on_device = {port: tensor for port, tensor in values.items() if self.cutter.writer(port) not in outcome.on_cpu}
         self.cutter.latest |= on_device
+        if len(positions) == len(self.editor.operators):
+            self._all_exposed = outcome.observed.outputs
         self.exposed = on_device | self.exposed
         for position in positions:
             self.unjudged.pop(position, None)
@@ -239,13 +242,16 @@ class Locator:
         self.spoiled.discard(position)
 
     def _run_again(self, times: int) -> None:
-        first = self.cutter.whole
-        for _ in range(times):
-            again = self.cutter.run_whole()
-            if not identical(again.observed.outputs, first.observed.outputs):
-                self.cutter.varies = True
-                self.cutter.whole = again if again.failed and not first.failed else first
+        """Once as it is, and then exposed if it can be, since the outputs need not show what a layer did."""
+        first, again = self.cutter.whole, self.cutter.run_whole()
+        self.cutter.varies = not identical(again.observed.outputs, first.observed.outputs)
+        if self.cutter.varies and again.failed and not first.failed:
+            self.cutter.whole = again
+        for _ in range(times - 1):
+            if self.cutter.varies or not self._all_exposed:
                 return
+            exposed = self.cutter.run(list(self.editor.operators), exposed=True)
+            self.cutter.varies = bool(exposed and not identical(exposed.observed.outputs, self._all_exposed))
 
     def _catch_unstable(self, repeats: int, *, suspected: bool) -> None:
         """Expose the model again, for an operator that gives other outputs from the same inputs."""
@@ -261,8 +267,14 @@ class Locator:
             believed |= self._believed()
             for position in self.cutter.rest():
                 ports = self.editor.outputs_of(position)
-                if position in believed and not identical(at(before, ports), at(self.cutter.latest, ports)):
+                if position not in believed:
+                    continue
+                if not identical(at(before, ports), at(self.cutter.latest, ports)):
                     self._blame_as_exposed(position, believed[position], unstable=True)
+                elif self.cutter.varies and (alone := self.cutter.run([position])) and alone.wrong:
+                    # It was right alone by luck.
+                    self.faults.append(Fault((position,), alone, alone.observed.inputs, position, unstable=True))
+                    self.spoiled.discard(position)
 
     def _believed(self) -> dict[int, Outcome]:
         """The suspects whose inputs and outputs were both shown as the device had them."""
