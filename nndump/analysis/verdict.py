@@ -128,7 +128,11 @@ def _is_harmful(finding: Finding, evidence: Evidence) -> bool:
         return True
     if not evidence.differing:
         return False
-    return evidence.exceeds_tolerance or is_explained(finding) or finding.layer is not None
+    if evidence.exceeds_tolerance or is_explained(finding) or finding.layer is not None:
+        return True
+    # A default tolerance may exceed the signal, and lets a share of a mask differ however clear its scores were.
+    outputs = (measured for key, measured in evidence.by_tolerance.items() if key.role is Role.OUTPUT)
+    return any(one.agreement.doubtful or (one.metrics and one.metrics.mismatches) for one in outputs)
 
 
 def _tensor(key: TensorKey, evidence: Evidence, findings: Sequence[Finding]) -> Ruling:

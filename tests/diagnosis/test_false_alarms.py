@@ -59,6 +59,8 @@ class TestNearTies:
             return nndump.check(run, model=model, backend="gpu", budget=0).verdict
 
         assert (flipped(np.abs(scores.values).argmin()), flipped(scores.values.argmax())) == ("noise", "different")
+        sides = (tmp_path / str(place) for place in (np.abs(scores.values).argmin(), scores.values.argmax()))
+        assert nndump.diff(*sides, model=model, backend="gpu", budget=0).verdict == "different"
 
 
 @pytest.mark.parametrize("coarse", ["input", "constant"])

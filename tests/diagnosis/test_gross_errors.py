@@ -187,6 +187,16 @@ def test_a_default_tolerance_that_exceeds_the_signal_does_not_pass(tmp_path):
     assert nndump.diff(*sides, atol=1e-5).verdict == "noise"
 
 
+def test_nor_does_it_pass_what_replay_rejects(tmp_path):
+    net = Builder()
+    model = net.save(tmp_path / "model.tflite", net.op("MUL", net.dense(net.input(1, 8), 40), [1e-6]))
+    (faint,) = litert(model, net.inputs())
+    outputs = {"a": faint, "b": net.random.permuted(faint, axis=1)}
+    sides = [folder(tmp_path / name, net.inputs(), [values]) for name, values in outputs.items()]
+    assert nndump.diff(*sides, model=model, budget=0).verdict == "different"
+    assert nndump.diff(*sides, model=model, budget=0, atol=1e-4).verdict == "noise"
+
+
 class TestFloat16:
     @pytest.fixture
     def run(self, tmp_path):
