@@ -111,9 +111,10 @@ GROSS_ERROR = 16.0
 VALUES_PER_NUMBER = 3
 """The wrong values of one request that each fitted number needs. Chosen, so that most of them test the fit."""
 
-LINEAR_SHORTFALL, LINEAR_MISFIT, ALIKE = 2.0, 0.01, 0.5
-"""To first order, a fault's effect may be this many times too small, leaves this share of the squared error even if it
-is the right one, and is like another's if they differ by this share. Chosen: they only order and prune the replays."""
+LINEAR_SHORTFALL, LINEAR_EXCESS, LINEAR_MISFIT, ALIKE = 2.0, 1.5, 0.01, 0.5
+"""To first order, a fault's effect may be this many times too small; counts for less beyond this many times too large;
+leaves this share of the squared error even if it is the right one; and is like another's if they differ by this share.
+Chosen: they only order and prune the replays."""
 
 SLIGHT_ERROR, LEAST_PROMISE = 0.02, 0.1
 """In a large segment, an error that is under the first share of the signal, or in that share of the values, is taken to

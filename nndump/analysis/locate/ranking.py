@@ -4,6 +4,7 @@ To first order, a fault changes the outputs by the gradient times its change to 
 layer and a few dot products, and the work grows with the number of layers and not with its square.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -154,6 +155,12 @@ class Option(NamedTuple):
 
     @property
     def promise(self) -> float:
+        """For ordering. An effect far larger than the error may still be the one, where much saturates."""
+        size = 0.0 if self.effect is None else math.sqrt(_squared_size(self.effect))
+        return self.share / max(size / thresholds.LINEAR_EXCESS, 1.0)
+
+    @property
+    def share(self) -> float:
         """The share of the squared error that it may remove."""
         if self.effect is None:
             return _UNRANKED

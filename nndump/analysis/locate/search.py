@@ -201,7 +201,7 @@ class Search:
         if not given and odds is Odds.RARE:
             options = [*options, *_everywhere([*self._ranked[Odds.COMMON], *options])]
         if not self._is_small and not self._budget.faults and around.is_nearly_linear:
-            options = [option for option in options if option.promise >= thresholds.LEAST_PROMISE]
+            options = [option for option in options if option.share >= thresholds.LEAST_PROMISE]
         ordered = sorted(options, key=lambda option: -option.promise)
         return [Option((*given, *option.faults), option.effect) for option in ordered]
 
@@ -209,7 +209,9 @@ class Search:
         """The best of these options, judged on every request."""
         screened = by_error(self._screened(options))
         starts = {(last.layer.id, last.kind): guess for guess in screened[::-1] if (last := guess.faults[-1]).nudge}
-        nudged = [self._nudged(guess) for guess in by_error(starts.values())[:_NUDGED] if self._helps(guess)]
+        nudged = [
+            self._nudged(guess) for guess in by_error(starts.values())[:_NUDGED] if self._may_win(guess, screened[0])
+        ]
         distinct = {guess.id: guess for guess in by_error(nudged + screened)}
         shortlist = list(distinct.values())[:_SHORTLIST]
         near = [guess.faults for guess in shortlist if self._balance.is_near_noise(guess)]
@@ -245,8 +247,12 @@ class Search:
         self._replayed += guess is not None
         return guess
 
-    def _helps(self, screened: Guess) -> bool:
-        return self._is_small or screened.energy < self._balance.healthy_at_first.energy
+    def _may_win(self, screened: Guess, best: Guess) -> bool:
+        """Whether fitting its number is worth the replays."""
+        balance = self._balance
+        if self._is_small or balance.is_near_noise(screened):
+            return True
+        return not balance.is_near_noise(best) and screened.energy < balance.healthy_at_first.energy
 
     def _nudged(self, best: Guess) -> Guess:
         """Move the last fault's number for as long as the error falls."""
