@@ -151,4 +151,6 @@ def obstacle(outcome: Outcome | None) -> str:
         return "it cannot be cut out of the model"
     if outcome.error:
         return f"when it is cut out, {outcome.error}"
-    return "it falls back to the CPU when it is cut out" if outcome.on_cpu else "there is nothing to judge it against"
+    if outcome.on_cpu:
+        return "it falls back to the CPU when it is cut out"
+    return "replay cannot run it, or cannot tell its error from rounding; --backend may settle that"
