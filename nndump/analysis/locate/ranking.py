@@ -7,6 +7,7 @@ layer and a few dot products, and the work grows with the number of layers and n
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
 
@@ -187,8 +188,16 @@ def together(options: Sequence[Option]) -> Option:
     return Option(faults, np.sum(effects, axis=0) if len(effects) == len(options) else None)
 
 
-Catalogue = Callable[[Layer, bool], Sequence[Fault]]
-"""Gives a layer's faults. The flag says that the error is too narrow for any but a sporadic one."""
+class Reach(Enum):
+    """Which outputs a layer acts on, beside those that are wrong."""
+
+    FITTING = auto()
+    TOO_WIDE = auto()  # Only a sporadic fault can spoil so few.
+    UNKNOWN = auto()  # It has no gradient.
+
+
+Catalogue = Callable[[Layer, Reach], Sequence[Fault]]
+"""Gives the faults to rank in a layer."""
 
 
 def rank(around: Linearized, catalogue: Catalogue) -> list[Option]:
@@ -199,7 +208,7 @@ def rank(around: Linearized, catalogue: Catalogue) -> list[Option]:
         # A fused ReLU is run and not approximated, since a fault may be large beside it.
         activation = activation_after(layer, graph)
         last, ruler = after if after and activation and after[0].id == activation.id else (layer, gradient)
-        faults = catalogue(layer, ruler is not None and _reaches_too_far(ruler))
+        faults = catalogue(layer, Reach.UNKNOWN if ruler is None else _reach(ruler))
         with np.errstate(all="ignore"):
             options += _effects(around, layer, last, ruler, faults) if faults else ()
         after = (layer, gradient) if layer.type == "Activation" else None
@@ -225,14 +234,14 @@ def _holds_error(residual: FloatArray) -> Array:
     return np.asarray(np.square(residual) >= squares[min(small, residual.size - 1)])
 
 
-def _reaches_too_far(gradient: Array) -> bool:
-    """Whether every row, column and channel of a tensor acts mostly on outputs that are right."""
+def _reach(gradient: Array) -> Reach:
+    """Too wide if every row, column and channel of a tensor acts mostly on outputs that are right."""
     on_wrong, on_all = np.square(gradient[0]), np.einsum("k...,k...->...", gradient[2:], gradient[2:])
     for axis in range(on_all.ndim):
         others = tuple(other for other in range(on_all.ndim) if other != axis)
         if (on_wrong.sum(others) > thresholds.NARROW_ERROR * on_all.sum(others) / (len(gradient) - 2)).any():
-            return False
-    return bool(on_all.any())
+            return Reach.FITTING
+    return Reach.TOO_WIDE if on_all.any() else Reach.FITTING
 
 
 def _effects(

@@ -13,7 +13,7 @@ from nndump.analysis.faults.operands import in_reader
 from nndump.analysis.locate.bias_shift import shifted_bias
 from nndump.analysis.locate.fitting import fitted_faults
 from nndump.analysis.locate.guesses import Balance, Guess, by_error, is_exact
-from nndump.analysis.locate.ranking import Linearized, Option, rank, together
+from nndump.analysis.locate.ranking import Linearized, Option, Reach, rank, together
 from nndump.analysis.locate.trial import Trial
 from nndump.core import DataType, Layer, Port, Progress, TensorInfo, no_progress
 from nndump.core.ops import sum_length
@@ -180,13 +180,16 @@ class Search:
         graph, taken = self._trials[0].segment.graph, {fault.layer.id for fault in given}
         done = {layer_id: index for index, layer_id in enumerate(self._work_from)}
 
-        def catalogue(layer: Layer, is_narrow: bool) -> Sequence[Fault]:
+        def catalogue(layer: Layer, reach: Reach) -> Sequence[Fault]:
             self._budget.progress("Ranking mistakes", done[layer.id], len(done))
             if layer.id in taken or self._budget.is_stopped:
                 return ()
             if self._is_small or self._budget.faults:
                 return faults_of(layer, graph, odds)
-            faults = faults_of(layer, graph, odds, only_sporadic=is_narrow)
+            if reach is Reach.UNKNOWN and odds is Odds.RARE and len(self._work) > _FEWEST:
+                self._is_cut_short = True  # Unranked, the few that the budget allows would be a lottery.
+                return ()
+            faults = faults_of(layer, graph, odds, only_sporadic=reach is Reach.TOO_WIDE)
             affordable = max(int(_RANKING_WORK / len(done) / self._work[layer.id]), _FEWEST)
             self._is_cut_short |= len(faults) > affordable
             return faults[:affordable]
