@@ -15,14 +15,14 @@ from nndump.analysis.locate.by_tolerance import (
     measure_tensors,
     with_layer_values,
 )
-from nndump.analysis.locate.search import Budget
 from nndump.analysis.locate.source_model import Source, against_source
 from nndump.analysis.locate.survey import survey
-from nndump.analysis.locate.trial import Observation
 from nndump.analysis.pairing.captures import pair_captures
 from nndump.analysis.pairing.models import Runs, attach_model, has_model, share_model
 from nndump.analysis.results import Comparison, NetworkResult, network_result
+from nndump.analysis.search.search import Budget
 from nndump.analysis.tensors.tolerance import Tolerance
+from nndump.analysis.trials.observation import Observation
 from nndump.analysis.verdict import decide
 from nndump.core import Capture, Network, Problem
 from nndump.core.wording import count, some

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from nndump.analysis import pipeline
 from nndump.analysis.evidence import remark
-from nndump.analysis.locate.search import Budget
 from nndump.analysis.results import Comparison
+from nndump.analysis.search.search import Budget
 from nndump.analysis.tensors.tolerance import Tolerance
 from nndump.api.sources import Sources
 from nndump.capture.archive import on_disk

@@ -9,9 +9,9 @@ import numpy as np
 import numpy.typing as npt
 
 from nndump.analysis import pipeline
-from nndump.analysis.locate.search import Budget
 from nndump.analysis.pairing.types import infer_type
 from nndump.analysis.results import Comparison
+from nndump.analysis.search.search import Budget
 from nndump.analysis.tensors.tolerance import Tolerance
 from nndump.api import run_inputs
 from nndump.api.model_pairs import run_both

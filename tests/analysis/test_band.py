@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from nndump.analysis.locate.band import Band, View
+from nndump.analysis.trials.band import Band, View
 from nndump.core import DataType, Layer
 from nndump.core.ops import OPS
 from nndump.replay import deviations

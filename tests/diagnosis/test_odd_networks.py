@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nndump
-from nndump.analysis.locate.trial import Observation
+from nndump.analysis.trials.observation import Observation
 from nndump.core import Port, Request, StoredTensor, Tensor, TensorInfo
 from tests.tflite_builder import Builder
 

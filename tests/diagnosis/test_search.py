@@ -12,7 +12,7 @@ import pytest
 
 import nndump
 from nndump.analysis import thresholds
-from nndump.analysis.locate.trial import Trial
+from nndump.analysis.trials.trial import Trial
 from nndump.core.progress import Watcher
 from tests.diagnosis.device import blamed, damaged, operator, record
 from tests.tflite_builder import Builder, litert

@@ -44,13 +44,15 @@ ROOMS = [
     "faults",
     "graphdiff",
     "pairing",
+    "trials",
+    "search",
     "locate",
     "verdict",
     "inheritance",
     "results",
     "pipeline",
+    "debugging",
 ]
-ROOMS += ["debugging"]
 BESIDE = ["timing", "statistics", "run_results", "placing", "detail"]  # No verdict depends on these.
 
 

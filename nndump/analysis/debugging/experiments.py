@@ -11,8 +11,8 @@ from pathlib import Path
 
 from nndump.analysis import pipeline
 from nndump.analysis.evidence import Agreement, Evidence
-from nndump.analysis.locate.search import Budget
 from nndump.analysis.results import NetworkResult
+from nndump.analysis.search.search import Budget
 from nndump.core import Graph, Network, Port, Progress, Request, StoredTensor, Tensor
 from nndump.devices import Device, Hang, Placement, RunError, Where
 from nndump.devices.base import with_typed_outputs

@@ -15,8 +15,8 @@ from nndump.analysis.debugging.results import Reproducer
 from nndump.analysis.debugging.values import seeded
 from nndump.analysis.debugging.workarounds import replacements
 from nndump.analysis.evidence import Cause, Evidence, Finding, LayerRef, Located, Site, culprit, is_explained, remark
-from nndump.analysis.locate.explain import with_reach
 from nndump.analysis.results import NetworkResult
+from nndump.analysis.search.explain import with_reach
 from nndump.core import Problem, Tensor
 from nndump.core.wording import numbered
 from nndump.devices import Placement, Where

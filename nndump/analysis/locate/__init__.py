@@ -1,1 +1,1 @@
-"""Measures a run, and finds at which layer and why it goes wrong."""
+"""Gathers the evidence on a whole network or pair of networks: every output's error, and each origin of it."""

@@ -22,7 +22,6 @@ from nndump.analysis.evidence import (
 )
 from nndump.analysis.graphdiff.alignment import Alignment, align
 from nndump.analysis.locate.error_jump import jumps_in_graph
-from nndump.analysis.locate.explain import besides, with_reach
 from nndump.analysis.locate.impact import (
     Impact,
     beyond_precision,
@@ -31,11 +30,13 @@ from nndump.analysis.locate.impact import (
     weigh_changes,
 )
 from nndump.analysis.locate.quantization_loss import quantization_loss
-from nndump.analysis.locate.search import Budget
-from nndump.analysis.locate.state import other_habit
-from nndump.analysis.locate.survey import Survey, against_intended, survey
-from nndump.analysis.locate.trial import Observation
+from nndump.analysis.locate.survey import against_intended, survey
+from nndump.analysis.locate.surveyor import Survey
 from nndump.analysis.pairing.models import Runs, dumped_in_float, has_model, share_model
+from nndump.analysis.search.explain import besides, with_reach
+from nndump.analysis.search.search import Budget
+from nndump.analysis.trials.observation import Observation
+from nndump.analysis.trials.state import other_habit
 from nndump.core import FloatArray, Graph, Layer, Port, Problem, Request
 from nndump.replay.state import kept
 

@@ -23,12 +23,13 @@ from nndump.analysis.evidence import (
 from nndump.analysis.graphdiff.alignment import Alignment
 from nndump.analysis.graphdiff.changes import find_changes, undo
 from nndump.analysis.graphdiff.constants import precision_of
-from nndump.analysis.locate.explain import shared_error, with_errors, with_reach
-from nndump.analysis.locate.non_finite import trace
 from nndump.analysis.locate.quantization_loss import saturating
-from nndump.analysis.locate.segments import ObservedTensor, Segment
-from nndump.analysis.locate.trial import Observation, Trial
+from nndump.analysis.search.explain import shared_error, with_errors, with_reach
 from nndump.analysis.tensors.metrics import absolute_error
+from nndump.analysis.trials.non_finite import trace
+from nndump.analysis.trials.observation import Observation
+from nndump.analysis.trials.segments import ObservedTensor, Segment
+from nndump.analysis.trials.trial import Trial
 from nndump.core import DataType, FloatArray, Graph, Layer, Port, Problem, Request, Tensor, TensorInfo
 from nndump.core.wording import count
 from nndump.replay.arithmetic import AnyBackend, BeforeQuantization

@@ -7,11 +7,12 @@ import numpy as np
 
 from nndump.analysis import thresholds
 from nndump.analysis.evidence import Cause, FaultId, Finding
-from nndump.analysis.locate.segments import ObservedTensor
-from nndump.analysis.locate.trial import Observation, Trial
 from nndump.analysis.tensors.causes import spread
 from nndump.analysis.tensors.compare import Compared, compare
 from nndump.analysis.tensors.metrics import distances
+from nndump.analysis.trials.observation import Observation
+from nndump.analysis.trials.segments import ObservedTensor
+from nndump.analysis.trials.trial import Trial
 from nndump.core import Port, StoredTensor
 from nndump.core.wording import count, numbered, some
 

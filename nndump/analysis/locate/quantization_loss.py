@@ -15,9 +15,9 @@ import numpy as np
 
 from nndump.analysis.evidence import LayerLoss, LayerRef, LossSource, OutputLoss, QuantizationLoss
 from nndump.analysis.graphdiff.alignment import Alignment, align
-from nndump.analysis.locate.segments import Segment, cut
-from nndump.analysis.locate.trial import Observation
 from nndump.analysis.tensors.causes import spread
+from nndump.analysis.trials.observation import Observation
+from nndump.analysis.trials.segments import Segment, cut
 from nndump.core import FloatArray, Graph, Layer, Port, Progress, Request, TensorInfo
 from nndump.replay.executor import Finish, as_declared, replay
 from nndump.replay.rounding import round_output

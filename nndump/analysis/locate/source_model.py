@@ -10,17 +10,18 @@ import numpy as np
 from nndump.analysis import thresholds
 from nndump.analysis.evidence import Agreement, Cause, Finding, Hidden, Measured, Role, TensorKey
 from nndump.analysis.graphdiff.alignment import Alignment, align
-from nndump.analysis.locate.band import Band
-from nndump.analysis.locate.explain import besides
 from nndump.analysis.locate.impact import weigh_changes
-from nndump.analysis.locate.search import Budget
-from nndump.analysis.locate.segments import stored_info
-from nndump.analysis.locate.survey import Survey, against_intended
-from nndump.analysis.locate.trial import Observation
-from nndump.analysis.locate.yardsticks import Yardstick
+from nndump.analysis.locate.survey import against_intended
+from nndump.analysis.locate.surveyor import Survey
 from nndump.analysis.pairing.delegate import lowered_as
 from nndump.analysis.pairing.models import TensorIndices
+from nndump.analysis.search.explain import besides
+from nndump.analysis.search.search import Budget
 from nndump.analysis.tensors.metrics import absolute_error, measure
+from nndump.analysis.trials.band import Band
+from nndump.analysis.trials.observation import Observation
+from nndump.analysis.trials.segments import stored_info
+from nndump.analysis.trials.yardsticks import Yardstick
 from nndump.core import (
     Array,
     FloatArray,

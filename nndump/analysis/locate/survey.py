@@ -1,70 +1,21 @@
-"""Holds every request of a network against a replay of its graph, and explains what does not follow."""
+"""Surveys a network in the narrowest arithmetic that accounts for its values."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
-from typing import NamedTuple
-
-import numpy as np
+from collections.abc import Sequence
+from dataclasses import replace
 
 from nndump.analysis.evidence import (
-    NOT_COMPARED,
-    REPLAY,
     Agreement,
-    Backend,
-    Cause,
-    Finding,
-    Hidden,
-    LayerRef,
-    Located,
-    Measured,
-    MeasuredLayer,
-    Role,
-    Site,
-    TensorKey,
     culprit,
     is_explained,
     remark,
-    scratch_remark,
 )
-from nndump.analysis.locate import non_finite
-from nndump.analysis.locate.backend import choose_backend
-from nndump.analysis.locate.explain import explain_failure, find_hidden_fault, outputs_among
-from nndump.analysis.locate.false_readings import false_readings
-from nndump.analysis.locate.float16 import Allowance, Failure, allowances, holds_half
 from nndump.analysis.locate.impact import Impact
-from nndump.analysis.locate.mixups import find_mixup, other_order
-from nndump.analysis.locate.search import Budget
-from nndump.analysis.locate.segments import Segment, stored_info
-from nndump.analysis.locate.state import State, follow_state
-from nndump.analysis.locate.trial import Observation, Trial
-from nndump.analysis.tensors.metrics import absolute_error, clipped_count, measure
-from nndump.core import FloatArray, Graph, Network, Port, Problem, Request, StoredTensor, Tensor
-from nndump.core.ops import scratch_outputs
-from nndump.core.wording import some
+from nndump.analysis.locate.surveyor import Baseline, Survey, Surveyor, in_doubt, measure_requests
+from nndump.analysis.search.search import Budget
+from nndump.analysis.trials.backend import choose_backend
+from nndump.analysis.trials.float16 import Allowance, allowances
+from nndump.core import Network, Port, Request
 from nndump.replay.arithmetic import AnyBackend, Arithmetic, BeforeQuantization
-from nndump.replay.layers import Borrowed
-from nndump.replay.rounding import last_place, rms
-
-Baseline = Callable[[Request], Mapping[Port, FloatArray]]
-"""What each tensor of a request should hold, for the accumulated error."""
-
-_STUDIED = 4  # Requests on which a cause is fitted.
-_SHOWN = 8  # Requests whose figures are kept for every layer.
-
-
-@dataclass(frozen=True)
-class Survey:
-    arithmetic: Arithmetic
-    outputs: Mapping[TensorKey, Measured]
-    layers: tuple[MeasuredLayer, ...]
-    findings: tuple[Finding, ...]
-    gaps: tuple[Problem, ...]
-    unsupported: tuple[Problem, ...]  # One for each layer that replay cannot run.
-    nan_warning: Problem | None  # Where the outputs' NaN or infinity begins, if no finding here says so.
-    state: State
-    backend: Backend | None = None
 
 
 def survey(
@@ -79,11 +30,11 @@ def survey(
     assert network.graph is not None
     graph, backend = network.graph, choose_backend(network, requests, in_float=in_float)
 
-    surveyors: dict[int, _Surveyor] = {}
+    surveyors: dict[int, Surveyor] = {}
 
-    def measured(band: Arithmetic) -> _Surveyor:
+    def measured(band: Arithmetic) -> Surveyor:
         if id(band) not in surveyors:
-            surveyors[id(band)] = _measured(graph, requests, backend.applied(band), baseline, budget)
+            surveyors[id(band)] = measure_requests(graph, requests, backend.applied(band), baseline, budget)
         return surveyors[id(band)]
 
     narrowest = BeforeQuantization(graph) if in_float else AnyBackend(backend=backend.sure_name)
@@ -110,28 +61,10 @@ def survey(
     return replace(best, backend=backend.stated(equal=_all_equal(best)))
 
 
-def _measured(
-    graph: Graph,
-    requests: Sequence[Request],
-    arithmetic: Arithmetic,
-    baseline: Baseline | None,
-    budget: Budget,
-    ignored: frozenset[Port] = frozenset(),
-) -> "_Surveyor":
-    state = follow_state(graph, requests, arithmetic, ignored)
-    return _Surveyor(graph, arithmetic, baseline, state, ignored).measure(requests, budget)
-
-
 def _allowing(found: Survey, allowance: Allowance) -> Survey:
     if allowance.is_sure:
         return replace(found, gaps=(*found.gaps, remark(f"{allowance.words}.")))
-    return replace(found, outputs={key: _in_doubt(one, allowance.words) for key, one in found.outputs.items()})
-
-
-def _in_doubt(measured: Measured, words: str) -> Measured:
-    if measured.agreement.exceeds or not measured.agreement.unequal:
-        return measured
-    return replace(measured, agreement=measured.agreement._replace(doubtful=True), note=words)
+    return replace(found, outputs={key: in_doubt(one, allowance.words) for key, one in found.outputs.items()})
 
 
 def _all_equal(found: Survey) -> bool:
@@ -154,7 +87,7 @@ def against_intended(
     found = replace(found, nan_warning=None) if impact.explains_nan else found
     if not impact.mended:
         return found
-    intended = _measured(impact.mended, requests, AnyBackend(), baseline, budget)
+    intended = measure_requests(impact.mended, requests, AnyBackend(), baseline, budget)
     if len(intended.outputs) != len(found.outputs) or intended.problems:
         return found
     changed = {layer.id for finding in impact.findings if (layer := culprit(finding))}
@@ -165,346 +98,3 @@ def against_intended(
         if row.layer.candidate
     )
     return replace(found, outputs=intended.outputs, layers=layers)
-
-
-class _Place(NamedTuple):
-    """A segment, the same from request to request."""
-
-    logged: bool
-    layers: tuple[int, ...]
-    targets: tuple[Port, ...]
-
-
-class _Doubt(NamedTuple):
-    """A request in which a segment is not exact. It holds no values, since there may be thousands."""
-
-    failed: bool
-    error: float
-    request: Request
-    segment: Segment
-    follows_log: bool  # The outputs are what the logged layer values lead to.
-    in_half: bool
-
-
-@dataclass
-class _JudgedLog:
-    """One request's layer values."""
-
-    rows: dict[Port, MeasuredLayer] = field(default_factory=dict)
-    doubts: list[tuple[_Place, _Doubt]] = field(default_factory=list)
-    unchecked: set[int] = field(default_factory=set)  # The layers at or after one whose value could not be judged.
-    large: dict[int, str] = field(default_factory=dict)  # Those at or after one whose error is too large to pass.
-    hidden: dict[Port, Hidden] = field(default_factory=dict)
-
-    @property
-    def wrong(self) -> list[Port]:
-        return [port for port, row in self.rows.items() if row.agreement.exceeds]
-
-
-@dataclass
-class _Surveyor:
-    """Measures the requests one at a time, and then explains the few that show each error best."""
-
-    graph: Graph
-    arithmetic: Arithmetic
-    baseline: Baseline | None
-    state: State
-    ignored: frozenset[Port] = frozenset()  # Layer values that are known to be false.
-    outputs: dict[TensorKey, Measured] = field(default_factory=dict)
-    layers: dict[Port, MeasuredLayer] = field(default_factory=dict)
-    by_request: list[dict[Port, MeasuredLayer]] = field(default_factory=list)  # The worst few requests.
-    doubts: dict[_Place, list[_Doubt]] = field(default_factory=lambda: defaultdict(list))
-    mixups: dict[Cause, Finding] = field(default_factory=dict)
-    earlier: list[Trial] = field(default_factory=list)  # The last request, and the last that was right.
-    problems: list[Problem] = field(default_factory=list)
-    remarks: list[Problem] = field(default_factory=list)
-    nan_trace: str = ""
-    spoiled: dict[int | None, set[int]] = field(default_factory=lambda: defaultdict(set))  # Layers, by request.
-    unsupported: dict[int, str] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.observe = lru_cache(maxsize=_STUDIED)(self._observe)
-
-    def _observe(self, request: Request) -> Observation:
-        variables = self.state.found_by(request)
-        return Observation(self.graph, request, self.arithmetic, variables=variables, ignored=self.ignored)
-
-    @property
-    def failures(self) -> list[Failure]:
-        failed = ((place, [one for one in doubts if one.failed]) for place, doubts in self.doubts.items())
-        return [
-            Failure(doubts[0].segment, place.logged, all(doubt.in_half for doubt in doubts))
-            for place, doubts in failed
-            if doubts
-        ]
-
-    def measure(self, requests: Sequence[Request], budget: Budget) -> "_Surveyor":
-        for done, request in enumerate(requests):
-            budget.progress("Replaying requests", done, len(requests))
-            seen = self.observe(request)
-            log = self._judge_log(seen)
-            if log.wrong and (false := false_readings(seen, log.wrong)):
-                return _measured(self.graph, requests, self.arithmetic, self.baseline, budget, self.ignored | false)
-            self._keep(log)
-            self._measure_outputs(seen, log)
-            self.problems += seen.problems
-            self.unsupported |= seen.bypassed
-            if seen.has_lost_inputs:
-                self.remarks.append(
-                    remark("an input holds NaN or infinity, so what it reaches is checked only for equality.")
-                )
-            finite = all(np.isfinite(tensor.values).all() for tensor in seen.outputs.values())
-            if not finite and not self.nan_trace and (origin := non_finite.trace(self.graph, seen.values)):
-                self.nan_trace = origin.evidence
-        return self
-
-    def _judge_log(self, seen: Observation) -> _JudgedLog:
-        log = _JudgedLog()
-        for segment in seen.layer_segments():
-            trial = seen.layer_trial(segment)
-            log.doubts += self._doubts(trial, seen.request, logged=True)
-            # An overflow inside the network is a finding of its own; one in the inputs leaves nothing to blame.
-            unjudged = seen.has_lost_inputs and any(
-                one.partial and not one.exceeds for one in trial.agreements.values()
-            )
-            if len(trial.targets) < len(segment.targets) or unjudged:
-                log.unchecked |= self.graph.downstream(*(port.layer for port in segment.targets))
-            for port, words in {} if segment.sole_layer else trial.large.items():
-                log.large |= dict.fromkeys(
-                    self.graph.downstream(port.layer), f"in {self.graph[port.layer].label}, {words}"
-                )
-            log.rows |= {port: self._layer(trial, port, seen.request) for port in segment.targets}
-            log.hidden |= {port: trial.hidden(port) for port in trial.targets if port in self._ends}
-        return log
-
-    @cached_property
-    def _ends(self) -> list[Port]:
-        return [layer.inputs[0] for layer in self.graph.outputs]
-
-    def _keep(self, log: _JudgedLog) -> None:
-        for place, doubt in log.doubts:
-            self.doubts[place].append(doubt)
-        for port, row in log.rows.items():
-            self.layers[port] = max(self.layers.get(port, row), row, key=_badness)
-        if log.rows:
-            self.by_request.append(log.rows)
-            self.by_request.sort(key=lambda kept: max(map(_badness, kept.values())), reverse=True)
-            del self.by_request[_SHOWN:]
-
-    def row(self, port: Port) -> MeasuredLayer:
-        return replace(self.layers[port], by_request=tuple(rows[port] for rows in self.by_request if port in rows))
-
-    def _layer(self, trial: Trial, port: Port, request: Request) -> MeasuredLayer:
-        baseline = self.baseline or (lambda request: self.observe(request).replayed.values)
-        info, actual = trial.info(port), trial.observed[port].values
-        row = MeasuredLayer(
-            LayerRef.of(None, self.graph[port.layer]), port.slot, request.number, NOT_COMPARED, step=info.step
-        )
-        if port in trial.targets:
-            index, agreement = trial.targets.index(port), trial.agreements[port]
-            if trial.segment.sole_layer:  # One layer's band is sharp, however faint its values.
-                agreement = agreement._replace(doubtful=False)
-            band = max(rms(np.atleast_1d(trial.band.floors[index])), trial.band.rms_edge(index, actual.size))
-            row = replace(row, agreement=agreement, local_error=_size(trial.own_errors[index]), band=band)
-        if port not in baseline(request) or baseline(request)[port].size != actual.size:
-            return replace(row, signal=rms(trial.baseline.values.get(port, actual)))
-
-        def values() -> tuple[FloatArray, FloatArray]:
-            logged = self.observe(request).logged[port].values
-            # The candidate cannot hold what lies outside its range, and a ReLU that follows would cut it anyway.
-            return np.clip(baseline(request)[port], *info.real_range).reshape(logged.shape), logged
-
-        expected = values()[0]
-        if info.step:
-            row = replace(row, clipped=clipped_count(baseline(request)[port], info.real_range, info.step))
-        return replace(
-            row, accumulated_error=_size(absolute_error(expected, actual)), signal=rms(expected), values=values
-        )
-
-    def _measure_outputs(self, seen: Observation, log: _JudgedLog) -> None:
-        request = seen.request
-        mixup = None
-        if whole := seen.output_trial:
-            if not (whole.wrong and (mixup := find_mixup(seen, whole, self.earlier))):
-                for place, doubt in self._doubts(whole, request, logged=False, follows_log=seen.follows_log(whole)):
-                    self.doubts[place].append(doubt)
-            self.earlier = [whole, *self.earlier[-1:]] if whole.wrong else [whole]
-        if mixup := mixup or other_order(seen, {}):
-            first = self.mixups.get(mixup.cause, mixup)
-            self.mixups[mixup.cause] = replace(first, requests=(*first.requests, request.number))
-        for index in range(len(self.graph.outputs)):
-            if index in scratch_outputs(self.graph):
-                self.remarks.append(scratch_remark(index))
-                continue
-            measured = replace(self._output(seen, index, log), rule=REPLAY, candidate=seen.stored(index))
-            self.outputs[TensorKey(request.number, Role.OUTPUT, index)] = measured
-
-    def _output(self, seen: Observation, index: int, log: _JudgedLog) -> Measured:
-        request, port = seen.request, self.graph.outputs[index].inputs[0]
-        if index not in seen.outputs:
-            return Measured(NOT_COMPARED, note="unreadable" if index in request.outputs else "no dump")
-        tensor, expected = seen.outputs[index], seen.replay_of(port).values.get(port)
-        if (
-            expected is None
-            or expected.shape != tensor.values.shape
-            or (port.layer in log.unchecked and seen.is_logged(index))
-        ):
-            lacking = len(seen.inputs) < len(self.graph.inputs)
-            cause = "the state is not known" if request in self.state.unknown else "a layer cannot be replayed"
-            return Measured(NOT_COMPARED, note="an input is missing" if lacking else cause)
-        hidden: Hidden | None
-        actual, is_ranked = tensor.values, True
-        if (trial := seen.output_trial) and port in trial.observed:
-            # Two outputs of one tensor have one trial, which saw only the first.
-            own = trial if trial.observed[port] is tensor else trial.observing({port: tensor})
-            agreement, hidden = own.agreements[port], own.hidden(port)
-            actual, is_ranked = own.written(port), own.yardsticks[port].is_difference
-            doubt = self._left_the_log(seen, index) or _large(own, seen, log, port)
-        else:
-            agreement = Agreement(unequal=not tensor.prints_as(expected, absolute_error(expected, tensor.values)))
-            hidden, doubt = log.hidden.get(port), log.large.get(port.layer, "")
-        info = self.graph.info(port)
-        allowed = last_place(stored_info(self.graph, port), expected, tensor.digits)
-        metrics = measure(expected, actual, allowed, info.step, missing=tensor.missing)
-        metrics = metrics if is_ranked else replace(metrics, top_k=None, top_1_agrees=None)
-
-        def replayed() -> Tensor:
-            return Tensor.from_real(self.observe(request).replay_of(port).values[port], info)
-
-        reference = StoredTensor(f"Output{index}", info, replayed)
-        measured = Measured(agreement._replace(doubtful=False), metrics, reference=reference, hidden=hidden)
-        if not np.array_equal(actual, tensor.values, equal_nan=True):
-            measured = replace(measured, note="rows past the count of detections may hold anything")
-        # Nobody reads a warm-up's result, and its zeros leave little signal.
-        return _in_doubt(measured, doubt) if doubt and not request.warmup else measured
-
-    def _left_the_log(self, seen: Observation, index: int) -> str:
-        """Words for an output that is not its last layer's logged value, in a log of the same run."""
-        port = self._ends[index]
-        if port not in seen.logged or seen.outputs[index].missing is not None:
-            return ""
-        logged, dumped = seen.logged[port].values, seen.outputs[index].values
-        if (absolute_error(logged, dumped) <= last_place(stored_info(self.graph, port), logged, 6)).all():
-            return ""
-        log, dump = seen.request.layers[port].path, (stored := seen.stored(index)) and stored.path
-        if log and dump and log.is_relative_to(dump.parent):
-            return "it is not what its last layer logged, so it changed on the way out or the log is of another run"
-        self.remarks.append(remark(f"the layer values end in another Output{index}, so they are of another run."))
-        return ""
-
-    def _doubts(
-        self, trial: Trial, request: Request, *, logged: bool, follows_log: bool = False
-    ) -> Iterator[tuple[_Place, _Doubt]]:
-        self.unsupported |= trial.baseline.unsupported
-        if trial.wrong or any(one.unequal and not one.partial for one in trial.agreements.values()):
-            place = _Place(logged, tuple(layer.id for layer in trial.segment.layers), trial.targets)
-            pairs = zip(trial.own_errors, trial.expected, strict=True)
-            error = max(rms(error) / (rms(values) or 1.0) for error, values in pairs)
-            in_half = all(holds_half(trial.observed[port]) for port in trial.wrong)
-            yield place, _Doubt(bool(trial.wrong), error, request, trial.segment, follows_log, in_half)
-
-    def explain(self, budget: Budget) -> Survey:
-        findings = list(self.mixups.values())
-        # Layer values first: what they explain needs no second explanation from the outputs.
-        for place in sorted(self.doubts, key=lambda place: not place.logged):
-            findings += self._explain(place, budget)
-        order = {layer.id: index for index, layer in enumerate(self.graph)}
-        unexplained_nan = self.nan_trace and not any(finding.cause is Cause.NON_FINITE for finding in findings)
-        return Survey(
-            self.arithmetic,
-            self.outputs,
-            tuple(self.row(port) for port in sorted(self.layers, key=lambda port: (order[port.layer], port.slot))),
-            _merged(findings),
-            tuple(dict.fromkeys(self.problems + self.state.gaps + self.remarks + self._borrowed() + self._false())),
-            tuple(Problem(f"{self.graph[i].label} cannot be replayed: {why}.") for i, why in self.unsupported.items()),
-            remark(f"the output is not finite: {self.nan_trace}.") if unexplained_nan else None,
-            self.state,
-        )
-
-    def _false(self) -> list[Problem]:
-        labels = some(layer.label for layer in self.graph if any(port.layer == layer.id for port in self.ignored))
-        words = (
-            f"the values of {labels} were left out: the layers after them did not compute from these. "
-            "They were probably read after their memory was reused, or never written out."
-        )
-        return [remark(words)] if labels else []
-
-    def _borrowed(self) -> list[Problem]:
-        ran = (layer for layer in self.graph if isinstance(layer, Borrowed) and layer.id not in self.unsupported)
-        labels = some(layer.label for layer in ran)
-        return [remark(f"replay lacks {labels}, so LiteRT's reference kernels stood in there.")] if labels else []
-
-    def _explain(self, place: _Place, budget: Budget) -> list[Finding]:
-        failed = [doubt for doubt in self.doubts[place] if doubt.failed]
-        doubts = failed or self.doubts[place]
-        doubts = [d for d in doubts if not d.follows_log or self.spoiled[d.request.number].isdisjoint(place.layers)]
-        if not doubts:
-            return []
-        # A fault is there in every request, so those that stay inside the band are evidence too.
-        inside = [doubt for doubt in self.doubts[place] if failed and not doubt.failed]
-        trials = self._trials(place, doubts + inside)
-        if failed:
-            found, remarks = explain_failure(trials, budget)
-            self.remarks += remarks
-        else:
-            found = find_hidden_fault(trials, budget)
-        numbers = tuple(doubt.request.number for doubt in doubts)
-        reached: set[int] = set()
-        if found and (place.logged or not failed):
-            reached = self.graph.downstream(*(port.layer for port in place.targets))
-            for number in numbers:
-                self.spoiled[number] |= reached
-            for port in place.targets if place.logged else ():
-                self.layers[port] = replace(self.layers[port], blamed=True)
-        outputs = outputs_among(self.graph, reached)
-        return [
-            self._completed(replace(finding, requests=numbers, outputs=outputs), place, trials[0]) for finding in found
-        ]
-
-    def _trials(self, place: _Place, doubts: Sequence[_Doubt]) -> list[Trial]:
-        """The trials again, for the few requests that show the error best. A warm-up's zeros show little."""
-        telling = sorted(doubts, key=lambda doubt: (not doubt.failed, doubt.request.warmup, -doubt.error))[:_STUDIED]
-        if self.state.continued:  # A fault spoils the state too, so only its first request can be reproduced.
-            telling = list(doubts[:1])
-        seen = [(self.observe(doubt.request), doubt.segment) for doubt in telling]
-        trials = [one.layer_trial(segment) if place.logged else one.output_trial for one, segment in seen]
-        return [trial for trial in trials if trial]
-
-    def _completed(self, finding: Finding, place: _Place, trial: Trial) -> Finding:
-        if finding.cause is Cause.NON_FINITE and finding.layer and self.nan_trace:
-            finding = replace(finding, evidence=f"{finding.evidence}; {self.nan_trace}")
-        site, outputs = finding.error_in, [layer.inputs[0] for layer in self.graph.outputs]
-        if site and site.layer and not place.logged and (port := Port(site.layer.id, site.slot)) in outputs:
-            finding = replace(finding, error_in=Site(f"Output{outputs.index(port)}"))
-        if not finding.layer:
-            return finding
-        return replace(finding, located_by=Located.LAYER_VALUES if trial.segment.sole_layer else Located.REPLAY)
-
-
-def _large(trial: Trial, seen: Observation, log: _JudgedLog, port: Port) -> str:
-    """Words for an output's error that is too large to pass. Layer values shorten the way over which it may grow."""
-    if port not in trial.large:
-        return ""
-    last = seen.trial_from_log
-    if last and port in last.targets and port not in last.wrong and port not in last.large:
-        return log.large.get(port.layer, "")
-    return trial.large[port]
-
-
-def _merged(findings: Sequence[Finding]) -> tuple[Finding, ...]:
-    """One finding for each layer, though requests with other logged tensors cut it into other segments."""
-    merged: dict[object, Finding] = {}
-    for finding in findings:
-        key = culprit(finding) or (finding.cause, finding.fault, finding.outputs)
-        first = merged.setdefault(key, finding)
-        requests = tuple(dict.fromkeys(first.requests + finding.requests))
-        merged[key] = replace(first, requests=requests, outputs=first.outputs | finding.outputs)
-    return tuple(merged.values())
-
-
-def _badness(row: MeasuredLayer) -> tuple[Agreement, float, float]:
-    return row.agreement, row.local_error or 0.0, row.accumulated_error or 0.0
-
-
-def _size(error: FloatArray) -> float:
-    return rms(error) if np.isfinite(error).all() else np.inf

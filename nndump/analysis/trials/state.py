@@ -8,8 +8,8 @@ import numpy as np
 
 from nndump.analysis import thresholds
 from nndump.analysis.evidence import Cause, FaultId, Finding, remark
-from nndump.analysis.locate.segments import ObservedTensor, cut
-from nndump.analysis.locate.trial import Observation, Variables
+from nndump.analysis.trials.observation import Observation, Variables
+from nndump.analysis.trials.segments import ObservedTensor, cut
 from nndump.core import FloatArray, Graph, Port, Problem, Request
 from nndump.core.wording import numbered
 from nndump.replay.arithmetic import Arithmetic

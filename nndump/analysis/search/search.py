@@ -10,11 +10,11 @@ from nndump.analysis import thresholds
 from nndump.analysis.faults import faults_of
 from nndump.analysis.faults.fault import Fault, Odds
 from nndump.analysis.faults.operands import in_reader
-from nndump.analysis.locate.bias_shift import shifted_bias
-from nndump.analysis.locate.fitting import fitted_faults
-from nndump.analysis.locate.guesses import Balance, Guess, by_error, is_exact
-from nndump.analysis.locate.ranking import Linearized, Option, Reach, rank, together
-from nndump.analysis.locate.trial import Trial
+from nndump.analysis.search.bias_shift import shifted_bias
+from nndump.analysis.search.fitting import fitted_faults
+from nndump.analysis.search.guesses import Balance, Guess, by_error, is_exact
+from nndump.analysis.search.ranking import Linearized, Option, Reach, rank, together
+from nndump.analysis.trials.trial import Trial
 from nndump.core import DataType, Layer, Port, Progress, TensorInfo, no_progress
 from nndump.core.ops import sum_length
 from nndump.core.progress import Watcher

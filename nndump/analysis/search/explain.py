@@ -9,13 +9,13 @@ import numpy as np
 from nndump.analysis import thresholds
 from nndump.analysis.evidence import Cause, FaultId, Finding, LayerRef, Site, culprit, remark
 from nndump.analysis.faults.fault import Fault, Odds
-from nndump.analysis.locate.guesses import Guess
-from nndump.analysis.locate.non_finite import with_overflow
-from nndump.analysis.locate.patterns import pattern_cause, wrong_part
-from nndump.analysis.locate.search import Budget, Search, Searched, worth_a_search
-from nndump.analysis.locate.trial import Trial
+from nndump.analysis.search.guesses import Guess
+from nndump.analysis.search.patterns import pattern_cause, wrong_part
+from nndump.analysis.search.search import Budget, Search, Searched, worth_a_search
 from nndump.analysis.tensors.causes import explain
 from nndump.analysis.tensors.values import describe_non_finite, non_finite_fault
+from nndump.analysis.trials.non_finite import with_overflow
+from nndump.analysis.trials.trial import Trial
 from nndump.core import FloatArray, Graph, Layer, Port, Problem
 from nndump.core.wording import count
 

@@ -11,7 +11,7 @@ import numpy as np
 from nndump.analysis import thresholds
 from nndump.analysis.faults.fault import Fault
 from nndump.analysis.faults.fitted import WEIGHTS, Freedom, freedoms
-from nndump.analysis.locate.ranking import Linearized
+from nndump.analysis.search.ranking import Linearized
 from nndump.core import Array, FloatArray, Port, Progress
 from nndump.replay.executor import correct
 from nndump.replay.gradients import unsaturated

@@ -15,7 +15,7 @@ import numpy as np
 
 from nndump.analysis import thresholds
 from nndump.analysis.faults.fault import Fault, OnOutput, activation_after
-from nndump.analysis.locate.trial import Trial
+from nndump.analysis.trials.trial import Trial
 from nndump.core import Array, FloatArray, Layer, Port
 from nndump.replay.executor import correct
 from nndump.replay.gradients import backward

@@ -10,11 +10,11 @@ from functools import cached_property
 import numpy as np
 
 from nndump.analysis import thresholds
-from nndump.analysis.locate.band import View, peak
-from nndump.analysis.locate.fields import KEEP_VALUES, Fields, fields_of
-from nndump.analysis.locate.non_finite import lost
-from nndump.analysis.locate.segments import stored_info
 from nndump.analysis.tensors.metrics import absolute_error, looks_like_scores
+from nndump.analysis.trials.band import View, peak
+from nndump.analysis.trials.fields import KEEP_VALUES, Fields, fields_of
+from nndump.analysis.trials.non_finite import lost
+from nndump.analysis.trials.segments import stored_info
 from nndump.core import DataType, FloatArray, Graph, Layer, Port, TensorInfo
 from nndump.core.ops import sum_length
 from nndump.core.wording import bracketed

@@ -11,9 +11,9 @@ import numpy as np
 from nndump.analysis import thresholds
 from nndump.analysis.evidence import Cause
 from nndump.analysis.faults.fault import Fault, Odds, channel_axis
-from nndump.analysis.locate.guesses import Balance, Guess, is_exact
-from nndump.analysis.locate.ranking import Linearized
-from nndump.analysis.locate.trial import Trial
+from nndump.analysis.search.guesses import Balance, Guess, is_exact
+from nndump.analysis.search.ranking import Linearized
+from nndump.analysis.trials.trial import Trial
 from nndump.core import DataType, FloatArray, Layer, Port, Tensor
 from nndump.replay.exact import Exact
 from nndump.replay.gradients import unsaturated

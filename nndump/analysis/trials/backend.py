@@ -10,10 +10,10 @@ import numpy as np
 
 from nndump.analysis import thresholds
 from nndump.analysis.evidence import REPLAY, Backend, Known
-from nndump.analysis.locate.segments import ObservedTensor, cut
-from nndump.analysis.locate.state import follow_state
-from nndump.analysis.locate.trial import Observation
 from nndump.analysis.tensors.metrics import Mask, absolute_error
+from nndump.analysis.trials.observation import Observation
+from nndump.analysis.trials.segments import ObservedTensor, cut
+from nndump.analysis.trials.state import follow_state
 from nndump.core import FloatArray, Graph, Network, Request
 from nndump.replay.arithmetic import AnyBackend, Arithmetic
 from nndump.replay.exact import ARM_NN, BACKENDS, LITERT, Exact, builds

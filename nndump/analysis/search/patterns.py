@@ -9,8 +9,8 @@ import numpy as np
 from nndump.analysis import thresholds
 from nndump.analysis.evidence import Cause, Finding
 from nndump.analysis.faults.fault import axis_names, window_spans
-from nndump.analysis.locate.trial import Trial
 from nndump.analysis.tensors.metrics import Mask
+from nndump.analysis.trials.trial import Trial
 from nndump.core import FloatArray, Layer, Port, Tensor
 from nndump.core.graph import PAD_FOLDING
 from nndump.core.ops import moves_only

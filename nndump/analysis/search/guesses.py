@@ -10,7 +10,7 @@ import numpy as np
 from nndump.analysis import thresholds
 from nndump.analysis.evidence import FaultId
 from nndump.analysis.faults.fault import Fault, Odds
-from nndump.analysis.locate.trial import Trial
+from nndump.analysis.trials.trial import Trial
 from nndump.core import Port
 from nndump.replay.arithmetic import AnyBackend
 from nndump.replay.exact import BACKENDS, Exact, builds

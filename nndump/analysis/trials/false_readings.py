@@ -11,8 +11,9 @@ from dataclasses import replace
 import numpy as np
 
 from nndump.analysis import thresholds
-from nndump.analysis.locate.segments import ObservedTensor
-from nndump.analysis.locate.trial import Observation, Trial
+from nndump.analysis.trials.observation import Observation
+from nndump.analysis.trials.segments import ObservedTensor
+from nndump.analysis.trials.trial import Trial
 from nndump.core import NndumpError, Port, StoredTensor
 from nndump.core.ops import moves_only
 from nndump.replay.rounding import rms

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nndump.analysis import thresholds
-from nndump.analysis.locate.segments import ObservedTensor, Segment
+from nndump.analysis.trials.segments import ObservedTensor, Segment
 from nndump.core import DataType, Graph, Layer, Network
 from nndump.core.ops import may_be_winograd, moves_only
 from nndump.replay.arithmetic import AnyBackend

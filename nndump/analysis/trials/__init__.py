@@ -1,0 +1,1 @@
+"""Holds observed tensors against a replay: which pieces can be judged, by what measure, and in what arithmetic."""
