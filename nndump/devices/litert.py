@@ -36,7 +36,7 @@ from nndump.devices.base import (
 from nndump.devices.processes import because, ending, hang, kill, last_words
 from nndump.replay.state import has_state
 
-INSTALL_HINT = "pip install 'nndump[litert]'"
+INSTALL_HINT = "pip install ai-edge-litert"
 KERNELS = ("reference", "builtin", "xnnpack", "gpu")
 REFERENCE_TIMEOUT = 3600.0
 """For the slow reference kernels where they stand in for replay, and the user has no option to raise the limit."""

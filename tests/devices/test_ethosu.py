@@ -134,7 +134,7 @@ def test_a_compiled_model_needs_no_vela(npu, whole, tmp_path, monkeypatch):
     with pytest.raises(nndump.NndumpError, match="is compiled by Vela, so it cannot be cut"):
         nndump.debug(compiled, device="ethosu", device_options={"node": kernel.node})
     monkeypatch.setattr("shutil.which", lambda *_, **__: None)
-    with pytest.raises(SetupError, match=r"Vela is not installed; pip install 'nndump\[vela\]'"):
+    with pytest.raises(SetupError, match=r"Vela is not installed; pip install ethos-u-vela"):
         run_once(npu(), whole, vela="--optimise Size")
 
 

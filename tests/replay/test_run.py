@@ -196,7 +196,7 @@ def test_outputs_whose_shape_the_file_leaves_to_the_operator(beyond_replay, tmp_
 def test_without_litert_the_way_out_is_given(beyond_replay, tmp_path, monkeypatch):
     net, model = beyond_replay
     monkeypatch.setattr(extra, "available", lambda: False)
-    with pytest.raises(nndump.NndumpError, match=r"no REVERSE_SEQUENCE layer.*nndump\[litert\]"):
+    with pytest.raises(nndump.NndumpError, match=r"no REVERSE_SEQUENCE layer.*pip install ai-edge-litert"):
         nndump.run(model, net.inputs(), tmp_path / "out")
     assert not (tmp_path / "out").exists()
 

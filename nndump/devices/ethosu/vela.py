@@ -18,7 +18,7 @@ from nndump.devices.processes import Finished, because, ending, execute, hang
 from nndump.formats.tflite.decoding import Operator, Subgraph, decode
 from nndump.formats.tflite.operands import Operand
 
-INSTALL_HINT = "pip install 'nndump[vela]'"
+INSTALL_HINT = "pip install ethos-u-vela"
 
 _NPU_OPERATOR = "ethos-u"
 _PATIENCE = 600.0  # Seconds at least. A board's CPU compiles slowly, and that is no fault of the NPU.
