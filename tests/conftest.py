@@ -1,4 +1,5 @@
 import json
+import signal
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,10 @@ from tests.paths import SHARED
 
 settings.register_profile("nndump", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("nndump")
+
+# A background job or `nohup` ignores these, and so would every child that a test then waits to interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture(scope="session")

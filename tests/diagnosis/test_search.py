@@ -260,11 +260,7 @@ def test_ctrl_c_at_a_terminal_keeps_the_verdict(tmp_path):
     capture, _ = chain(tmp_path, 30, lambda results: [noise(results[-1][0], None).astype(np.float32)])
     screen, terminal = pty.openpty()
     command = [sys.executable, "-m", "nndump", "check", capture, "--budget", "100000"]
-
-    def as_in_a_shell():
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal, preexec_fn=as_in_a_shell) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal) as process:
         os.close(terminal)
         shown = b""
         while b"Ctrl-C" not in shown:
