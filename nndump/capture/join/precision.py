@@ -72,12 +72,12 @@ def _wide_nodes(optimized: Graph, flows: dict[int, _Flow], float_ends: set[int |
 
 
 def _was_removed_in_half(layer: Layer, joined: Graph, optimized: Graph, flows: dict[int, _Flow]) -> bool:
-    """A backend that removes a float16 Reshape between two float32 layers leaves the conversions around it."""
+    """A backend that removes a float16 Reshape or Permute before a float32 node leaves the conversions beside it."""
     if not (layer.fused and layer.type in MOVES and layer.guid is not None):
         return False
     source = joined[layer.inputs[0].layer].guid
     arriving = [flows[port.layer] for port in optimized[layer.guid].inputs]
-    return any(flow.rounded and flow.origin.id == source for flow in arriving)
+    return any(flow.conversion and flow.origin.id == source for flow in arriving)
 
 
 def _uses_float32(model: Graph, layer: Layer) -> bool:
