@@ -17,6 +17,7 @@ from nndump.report.quantization_loss import loss_text
 from nndump.report.terminal import labelled, text
 
 _WIDTH = 100
+_LABELS = 14  # The columns before the words of a row such as "Workaround".
 _MOST_FINDINGS = 8
 _MOST_NETWORKS = 6
 
@@ -37,7 +38,9 @@ def comparison_text(comparison: Comparison, *, verbose: bool = False) -> Rendera
             "",
             text(f"{count(len(rest), 'more network')}, at worst {rest[0].verdict}; --verbose lists all.", "dim"),
         ]
-    report = Constrain(Group(*blocks), _WIDTH)
+    # A path that was folded cannot be copied.
+    words = (word for result in shown for _, sentence in basis(result, comparison) for word in sentence.split())
+    report = Constrain(Group(*blocks), max(_WIDTH, _LABELS + max(map(len, words), default=0)))
     if not (step := next_step(comparison)):
         return report
     command = text(f"  {step.command}", "bold")

@@ -77,7 +77,7 @@ def test_a_program_that_dies_on_one_operator(cli, tmp_path):
 
 
 def test_every_report_names_the_files(faulty, cli, tmp_path):
-    out, page, junit = tmp_path / "out", tmp_path / "page.html", tmp_path / "junit.xml"
+    out, page, junit = tmp_path / ("long" * 30), tmp_path / "page.html", tmp_path / "junit.xml"
     result = cli("debug", MODEL, "--device", "faulty", "-o", out, "--html", page, "--junit", junit)
     assert result.exit_code == 1
     for report in (result.stdout, page.read_text(encoding="utf-8"), junit.read_text(encoding="utf-8")):
