@@ -106,7 +106,7 @@ class Search:
         """For values that are known to be wrong. `fit`: try fitted faults too."""
         guesses: list[Guess] = []
         for odds in tuple(Odds) if self._trials[0].segment.sole_layer else (Odds.COMMON, Odds.RARE):
-            guesses = self._balance.likeliest([*guesses, *self._round(self._options(odds))])
+            guesses = self._balance.likeliest([*guesses, *self._round(self._may_rival(guesses, self._options(odds)))])
             if self._is_settled(guesses, odds, thresholds.SURE):
                 return self._result(guesses, thresholds.SURE)
         if fit and not self._is_spent:
@@ -126,7 +126,7 @@ class Search:
         is_promising = bool(guesses) and self._beyond_chance(guesses[0]) >= margin
         may_match = self._is_small and is_exact(self._trials[0])
         if (widely or may_match or is_promising) and not self._is_settled(guesses, Odds.COMMON, margin):
-            rare = self._round(self._options(Odds.RARE))
+            rare = self._round(self._may_rival(guesses, self._options(Odds.RARE)))
             if widely or is_promising or any(not guess.energy for guess in rare):
                 guesses = self._balance.likeliest([*guesses, *rare])
         is_proof = may_match and bool(guesses) and not guesses[0].energy
@@ -137,6 +137,13 @@ class Search:
         if odds is Odds.COMMON and self._is_small:
             margin += thresholds.BEYOND_IMITATION
         return bool(guesses) and self._beyond_chance(guesses[0]) >= margin and self._balance.fits(guesses[0])
+
+    def _may_rival(self, guesses: Sequence[Guess], options: list[Option]) -> list[Option]:
+        """Nothing betters a guess that gives every value, and only one that acts like it can do as well."""
+        if not guesses or guesses[0].energy:
+            return options
+        exact = [option for option in self._ranked[Odds.COMMON] if option.faults == guesses[0].faults]
+        return [option for option in options if all(map(option.resembles, exact))]
 
     def _result(self, guesses: Sequence[Guess], margin: float) -> Searched:
         balance, is_stopped = self._balance, self._budget.is_stopped
