@@ -10,7 +10,7 @@ demo: $(VENV)/.installed
 	$(BIN)/nndump check samples/cpuacc_mean; test $$? -eq 1
 
 test: $(VENV)/.dev-installed
-	$(BIN)/pytest -q -n auto
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .
