@@ -129,6 +129,16 @@ def test_a_shift_may_be_the_writers_or_the_readers(tmp_path):
     assert layer in names
 
 
+def test_a_relu_may_be_before_a_max_pool_or_in_it(tmp_path):
+    def pooled(net, x):
+        return net.pool(net.conv(x, 8), "MAX")
+
+    capture, layer = spoiled_capture(tmp_path, pooled, lambda values, _: values.clip(0))
+    (finding,) = nndump.check(capture).findings
+    assert finding.layer is None
+    assert layer in {candidate.layer.name for candidate in finding.candidates}
+
+
 def noisy(*index):
     return setting(index, lambda values, _: noise(values, _)[index])
 

@@ -166,7 +166,8 @@ def other_operator(layer: Layer, graph: Graph) -> Iterator[Fault]:
 
 def stray_activation(layer: Layer, graph: Graph) -> Iterator[Fault]:
     """A ReLU that belongs to a neighbour, or to one of several readers, is fused into this layer."""
-    if moves_only(layer) or layer.type == "Activation" or activation_after(layer, graph):
+    can_fuse = layer.type != "Activation" and (spec(layer).windowed or not moves_only(layer))
+    if not can_fuse or activation_after(layer, graph):
         return
     for name, upper in (("ReLU", np.inf), ("ReLU6", 6.0)):
         kernel = OnOutput(partial(np.clip, a_min=0.0, a_max=upper))
