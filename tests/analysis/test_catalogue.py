@@ -5,6 +5,7 @@ import pytest
 
 from nndump.analysis.faults import faults_of
 from nndump.analysis.faults.fault import Odds
+from nndump.analysis.faults.fitted import freedoms
 from nndump.core import DataType, Graph, Layer, Port, Quantization, TensorInfo
 from nndump.formats.tflite import read_tflite
 from nndump.replay.executor import input_ports, replay
@@ -103,3 +104,20 @@ def test_an_ignored_stride_gives_the_corner_of_litert_s_dense_result(tmp_path, k
     corner = litert(dense, net.inputs())[0][:, :rows, :columns]
     found = [result for fault, result in results(layer, graph, values) if fault.evidence == "the stride is ignored"]
     assert any(np.allclose(result, corner, atol=1e-5) for result in found)
+
+
+@pytest.mark.parametrize(
+    ("numbers", "words"),
+    [
+        ([0.001, 0.002, 1.5, -0.001], "channel 1 is offset by +1.5"),
+        ([0.5, 1.0, 0.001, 0.0], "channels 1, 3 are scaled by 1.5, 2"),
+        ([0.5, 0.0, 0.0, 1.0], None),
+    ],
+)
+def test_a_fitted_line_sheds_the_numbers_that_do_nothing(tmp_path, numbers, words):
+    net = Builder()
+    graph = read_tflite(net.save(tmp_path / "model.tflite", net.conv(net.input(1, 6, 6, 3), 4)))
+    (layer,) = (layer for layer in graph if layer.weights)
+    (line,) = (freedom for freedom in freedoms(layer, graph) if freedom.name == "line")
+    pared = line.of_channels(1, 3).pared(np.array(numbers), [net.inputs()[0].astype(np.float64)])
+    assert (pared and pared.evidence) == words

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 
@@ -21,6 +22,7 @@ WEIGHTS = "weights"  # The name of the family in which a filter has other weight
 
 _LINES = {"offset": [[0, 1]], "gain": [[1, 0]], "line": [[1, 0], [0, 1]]}  # From the numbers to a slope and an offset.
 _NEARLY_ZERO = 0.02
+_NEGLIGIBLE = 0.05  # Of the largest term. What is left must still fit, so this decides nothing.
 _MOST_NAMED = 4
 
 
@@ -73,6 +75,23 @@ class Freedom:
             return fault
         slope, offset = numbers @ _LINES[self.name]
         return replace(fault, as_read=lambda x: x + slope * x + offset)
+
+    def pared(self, numbers: FloatArray, inputs: list[FloatArray]) -> Fault | None:
+        """The fault without the channels and terms that add next to nothing on these inputs, if it has any."""
+        if self.name == WEIGHTS or not self.channels:
+            return None
+        result, table = self._by_channel(correct(self.layer, inputs)[0]), numbers.reshape(self.width, -1)
+        lengths = np.linalg.norm(self.terms(self.layer, inputs, result), axis=0)
+        sizes = np.abs(table) * np.broadcast_to(lengths, (self.width, result.shape[1]))[:, self.channels]
+        matters = sizes > _NEGLIGIBLE * sizes.max()
+        terms, channels = matters.any(1), matters.any(0)
+        if not matters.any() or (terms.all() and channels.all()):
+            return None
+        simpler = self.of_channels(*compress(self.channels, channels))
+        if not terms.all():
+            name, term = ("gain", _result) if terms[0] else ("offset", _ones)
+            simpler = replace(simpler, name=name, terms=term, width=1)
+        return simpler.fault(table[terms][:, channels].ravel())
 
     def _described(self, numbers: FloatArray) -> tuple[Cause, str]:
         channels = self.channels or ()

@@ -39,7 +39,11 @@ def fitted_faults(requests: Sequence[Linearized], most: int, progress: Progress)
             starts.append(start)
     for done, start in enumerate(starts[:most]):
         progress("Fitting each layer's error", done, min(most, len(starts)))
-        yield _descend(requests, start)
+        numbers, freedom = _descend(requests, start), start.freedom
+        yield freedom.fault(numbers)
+        # To first order, a large fault seems to need more numbers than it has.
+        if pared := freedom.pared(numbers, [requests[0].values[port] for port in freedom.layer.inputs]):
+            yield pared
 
 
 def _starts(requests: Sequence[Linearized]) -> Iterator[_Start]:
@@ -121,7 +125,7 @@ def _inverse(design: FloatArray) -> FloatArray:
     return np.asarray(np.linalg.inv(normal + ridge[..., None] * np.eye(normal.shape[-1])))
 
 
-def _descend(requests: Sequence[Linearized], start: _Start) -> Fault:
+def _descend(requests: Sequence[Linearized], start: _Start) -> FloatArray:
     """Least squares by the method of Broyden, Fletcher, Goldfarb and Shanno, from the first-order curvature."""
     freedom, inverse = start.freedom, _inverse(start.slopes)
 
@@ -146,7 +150,7 @@ def _descend(requests: Sequence[Linearized], start: _Start) -> Fault:
         if (curvature := float(step @ (before - slope))) > 0:
             turn = np.eye(freedom.size) - np.outer(step, before - slope) / curvature
             inverse = turn @ inverse @ turn.T + np.outer(step, step) / curvature
-    return freedom.fault(numbers)
+    return numbers
 
 
 def _downhill(around: Linearized, freedom: Freedom) -> FloatArray:
