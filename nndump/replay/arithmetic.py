@@ -22,7 +22,7 @@ _STIR_STEPS, _STIR_PLACES = 0.5, {DataType.FLOAT32: 256.0, DataType.FLOAT16: 8.0
 _WHOLE_NUMBERS = {("DetectionPostProcess", 1), ("DetectionPostProcess", 3)}  # Classes and their count, held as floats.
 _WHOLE_STEPS = 12**-0.5  # The standard deviation of rounding to whole steps.
 _POOL_SLACK = 1 << 16
-_LARGEST_POOL = 1 << 21  # The noise of a larger tensor repeats, which saves holding as much again for good.
+_LARGEST_POOL = 1 << 20  # The noise of a larger tensor repeats, which saves holding as much again for good.
 
 
 @lru_cache(maxsize=4)

@@ -251,32 +251,32 @@ def _effects(
     if len(layer.outputs) > 1:
         return [Option((fault,), None) for fault in faults]
     inputs = [around.values[port] for port in layer.inputs]
-    (exact,) = correct(layer, inputs)
+    exact = correct(layer, inputs)[0].astype(np.float32)
 
-    def stored(values: FloatArray) -> Array:
-        kept = values if last is layer else correct(last, [values])[0]
+    def stored(values: Array) -> Array:
+        kept = values if last is layer else correct(last, [values.astype(np.float32, copy=False)])[0]
         rounded = kept.astype(np.float32).ravel()
         return rounded.clip(*last.outputs[0].real_range, out=rounded) if last.outputs[0].quantization else rounded
 
-    def change_by(fault: Fault) -> Array | None:
+    def add(fault: Fault) -> None:
         wrong = _output(fault, inputs, exact, around.values)
-        return None if wrong is None or wrong is exact else np.subtract(changed := stored(wrong), right, out=changed)
-
-    right, options = stored(exact), dict[object, Option]()
-    ruler = None if gradient is None else np.ascontiguousarray(gradient[1:]).reshape(len(gradient) - 1, -1)
-    for fault in faults:
-        if (change := change_by(fault)) is None or not change.any():
-            continue
+        if wrong is None or wrong is exact or not np.subtract(change := stored(wrong), right, out=change).any():
+            return
         effect = None if ruler is None or not np.isfinite(change.sum()) else (ruler @ change).astype(np.float64)
         if effect is not None and (around.overflowed or not np.isfinite(effect).all()):
             effect = np.zeros_like(effect)
         mark = effect.tobytes() if effect is not None and effect.any() else hash(change.tobytes())
         options.setdefault(mark, Option((fault,), effect))
+
+    right, options = stored(exact), dict[object, Option]()
+    ruler = None if gradient is None else np.ascontiguousarray(gradient[1:]).reshape(len(gradient) - 1, -1)
+    for fault in faults:
+        add(fault)
     return list(options.values())
 
 
 def _output(
-    fault: Fault, inputs: list[FloatArray], exact: FloatArray, known: Mapping[Port, FloatArray]
+    fault: Fault, inputs: list[FloatArray], exact: Array, known: Mapping[Port, FloatArray]
 ) -> FloatArray | None:
     """The layer's first output with this fault; None if that cannot be."""
     if fault.reads and fault.reads not in known:

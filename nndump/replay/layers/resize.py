@@ -5,6 +5,8 @@ import numpy as np
 from nndump.core import Array, FloatArray, Layer
 from nndump.replay.layers.base import Kernel, affordable, choose, expect_nhwc, from_nhwc, image, require
 
+_PART = 2**18  # Elements.
+
 
 def _positions(layer: Layer, old: int, new: int) -> Array:
     """Where output pixels fall in the input. Kernels work this out in float32, and that decides ties."""
@@ -23,10 +25,13 @@ def _linear(layer: Layer, x: FloatArray, axis: int, size: int) -> FloatArray:
     positions = _positions(layer, x.shape[axis], size) - np.float32(0.5 if layer.params.get("half_pixel") else 0)
     below = np.floor(positions).astype(np.intp)
     share = (positions - below).reshape((-1,) + (1,) * (3 - axis))
-    blended, above = x.take(below, axis, mode="clip"), x.take(below + 1, axis, mode="clip")
+    blended = x.take(below, axis, mode="clip")
     blended *= 1 - share
-    above *= share
-    blended += above
+    # In parts, since a resized tensor is often the largest of all, and a second one would set the peak of memory.
+    length = max(size * _PART // max(blended.size, 1), 1)
+    for start in range(0, size, length):
+        part = slice(start, start + length)
+        blended[(slice(None),) * axis + (part,)] += x.take(below[part] + 1, axis, mode="clip") * share[part]
     return blended
 
 
