@@ -11,6 +11,8 @@ from flatbuffers import flexbuffers
 
 import nndump
 from benchmarks.diagnosis import trained
+from nndump.analysis import thresholds
+from nndump.analysis.trials.band import Band
 from tests.devices.runners import layer_values
 from tests.diagnosis.device import record, small_network
 from tests.diff.dumps import write
@@ -89,6 +91,14 @@ def test_what_no_rounding_gives_is_named(checked, family, edit, words):
 )
 def test_a_gross_error_is_different(checked, family, edit):
     assert checked(family, "int8", edit).verdict == "different"
+
+
+def test_what_no_rounding_gives_needs_no_search_for_a_tie(checked, monkeypatch):
+    drawn, draw = [], Band.draw
+    monkeypatch.setattr(Band, "draw", lambda band, count: drawn.append(count) or draw(band, count))
+    result = checked("ssd", "int8", lambda boxes, kinds, *rest: [boxes, put(kinds, (0, 9), 77), *rest])
+    assert result.verdict == "different"
+    assert max(drawn) < thresholds.TIE_SAMPLES
 
 
 def test_a_missing_detection_is_named(checked):

@@ -12,6 +12,7 @@ import pytest
 
 import nndump
 from nndump.analysis import thresholds
+from nndump.analysis.trials.band import Band
 from nndump.analysis.trials.trial import Trial
 from nndump.core.progress import Watcher
 from tests.diagnosis.device import blamed, damaged, operator, record
@@ -240,6 +241,23 @@ def test_one_wrong_value_rules_out_the_layers_before_any_replay(tmp_path, replay
     (finding,) = nndump.check(chain(tmp_path, 40, edit)[0]).findings
     assert finding.layer is None
     assert len(replays) < 20
+
+
+def test_a_cause_in_the_output_spares_a_large_network_the_rare_mistakes(tmp_path, replays):
+    capture, _ = chain(tmp_path, 10, lambda results: [results[-1][0][..., ::-1]])
+    assert blamed(nndump.check(capture)) == [("channel_order", None)]
+    by_default = len(replays)
+    assert blamed(nndump.check(capture, budget=1000)) == [("channel_order", None)]
+    assert 3 * by_default < len(replays) - by_default
+
+
+def test_exchanged_channels_inside_the_band_are_not_laid_to_the_last_layer(tmp_path, monkeypatch):
+    monkeypatch.setattr(Band.excess, "__defaults__", (1e4,))  # A margin as wide as behind a deep network.
+    net = Builder()
+    model = net.save(tmp_path / "model.tflite", tail(net, head(net, net.input(1, 6, 6, 3))), precision="int8")
+    capture = record(tmp_path / "run", net, model, precision="int8", edit=lambda results: [results[-1][0][..., ::-1]])
+    assert nndump.check(capture, budget=0).verdict == "incomplete"
+    assert blamed(nndump.check(capture)) == [("channel_order", None)]
 
 
 class Impatient(Watcher):

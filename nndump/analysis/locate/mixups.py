@@ -15,6 +15,7 @@ from nndump.analysis.trials.segments import ObservedTensor
 from nndump.analysis.trials.trial import Trial
 from nndump.core import Port, StoredTensor
 from nndump.core.wording import count, numbered, some
+from nndump.replay.rounding import rms
 
 Series = Mapping[str, Sequence[Compared]]
 """For each tensor's name, how it compares in each request, in order."""
@@ -68,7 +69,11 @@ def _holds(trial: Trial, port: Port, other: Port) -> bool:
     tensor = trial.observed[port]
     if port == other or tensor.missing is not None or tensor.values.size != trial.observed[other].values.size:
         return False
-    return not trial.observing({other: _read_as(trial, port, other)}).wrong
+    moved = trial.observing({other: _read_as(trial, port, other)})
+    is_lost = rms(moved.own_errors[0]) > thresholds.LOST_SHARE * rms(moved.expected[0])
+    if is_lost and moved.band.excess(moved.own_errors)[0] > 1:
+        return False  # Not worth the many samples that would rule out a near tie.
+    return not moved.wrong
 
 
 def _read_as(trial: Trial, port: Port, other: Port) -> ObservedTensor:

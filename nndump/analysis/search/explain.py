@@ -34,7 +34,7 @@ def explain_failure(trials: Sequence[Trial], budget: Budget) -> tuple[list[Findi
     if not sole and all(finding and finding.cause in _CONCLUSIVE for finding in seen):
         return [finding for finding in seen if finding], []
 
-    searched = Search(trials, budget).outside_band(fit=not all(seen))
+    searched = Search(trials, budget).outside_band(has_cause=all(seen))
     warnings = []
     if budget.is_stopped:
         warnings.append(remark("the search was stopped, so a layer or a cause may be missing."))
@@ -55,7 +55,13 @@ def find_hidden_fault(trials: Sequence[Trial], budget: Budget) -> list[Finding]:
     if budget.is_stopped or not worth_a_search(trials[0]):
         return []
     searched = Search(trials, budget).inside_band(widely=bool(trials[0].large))
-    return _from_search(trials, searched) if searched.sure else []
+    if not searched.sure:
+        return []
+    findings, targets = _from_search(trials, searched), trials[0].targets
+    is_copy = all(fault.cause in _OF_A_COPY and Port(fault.layer.id) in targets for fault in searched.fits[0].faults)
+    if is_copy and _may_be_the_handover(trials[0], searched):
+        return [replace(finding, layer=None) for finding in findings]
+    return findings
 
 
 def _may_be_the_handover(trial: Trial, searched: Searched) -> bool:

@@ -27,6 +27,7 @@ _FEWEST = 24  # Faults that are ranked in a layer, and replayed in a round, what
 
 _LEAST_FIGURES = 16  # With room for fewer in a backward pass, nothing can be fitted.
 _SHORTLIST = 12  # Screened on one request, this many go on to the others.
+_NEAREST = 3  # Or this many, in a large segment where none comes near.
 _NUDGED = 4  # And this many have their whole number fitted.
 _FITTED = (3, 16)  # Families of faults that are fitted, in a large segment and in a small one.
 
@@ -101,15 +102,19 @@ class Search:
             self._work_from[layer_id] = total = total + work
         self._ranked: dict[Odds, list[Option]] = {}
         self._replayed, self._is_cut_short = 0, False
+        self._round_work = 0
 
-    def outside_band(self, *, fit: bool) -> Searched:
-        """For values that are known to be wrong. `fit`: try fitted faults too."""
+    def outside_band(self, *, has_cause: bool) -> Searched:
+        """For values that are known to be wrong. If one cause in them explains that, so must one listed fault."""
         guesses: list[Guess] = []
-        for odds in tuple(Odds) if self._trials[0].segment.sole_layer else (Odds.COMMON, Odds.RARE):
+        rounds = tuple(Odds) if self._trials[0].segment.sole_layer else (Odds.COMMON, Odds.RARE)
+        for odds in rounds[:1] if has_cause and not self._is_small and not self._budget.faults else rounds:
             guesses = self._balance.likeliest([*guesses, *self._round(self._may_rival(guesses, self._options(odds)))])
             if self._is_settled(guesses, odds, thresholds.SURE):
                 return self._result(guesses, thresholds.SURE)
-        if fit and not self._is_spent:
+        if has_cause:
+            return self._result(guesses, thresholds.SURE)
+        if not self._is_spent:
             guesses = self._balance.likeliest([*guesses, *self._fitted()])
         if guesses and not self._balance.fits(guesses[0]):
             guesses = self._with_second_fault(guesses) or guesses
@@ -182,6 +187,10 @@ class Search:
         most = self._budget.faults
         return self._budget.is_stopped or (most is not None and self._replayed >= most)
 
+    def _has_worked(self, work: float) -> bool:
+        """In this round. A budget that the user gave counts faults instead."""
+        return self._budget.faults is None and self._round_work > work
+
     def _options(self, odds: Odds, given: tuple[Fault, ...] = ()) -> list[Option]:
         """The faults with these odds that may come on top of the given ones, the most promising first."""
         graph, taken = self._trials[0].segment.graph, {fault.layer.id for fault in given}
@@ -217,6 +226,7 @@ class Search:
 
     def _round(self, options: Sequence[Option]) -> list[Guess]:
         """The best of these options, judged on every request."""
+        self._round_work = 0
         screened = by_error(self._screened(options))
         starts = {(last.layer.id, last.kind): guess for guess in screened[::-1] if (last := guess.faults[-1]).nudge}
         nudged = [
@@ -225,8 +235,8 @@ class Search:
         distinct = {guess.id: guess for guess in by_error(nudged + screened)}
         shortlist = list(distinct.values())[:_SHORTLIST]
         near = [guess.faults for guess in shortlist if self._balance.is_near_noise(guess)]
-        if near and not self._is_small:
-            shortlist = shortlist[: len(near)]  # The others are no rivals.
+        if not self._is_small:
+            shortlist = shortlist[: len(near) or _NEAREST]  # The others are no rivals.
         guesses = shortlist
         if len(self._trials) > 1 or self._balance.screens_roughly:
             guesses = list(filter(None, (self._balance.weigh(guess.faults) for guess in shortlist)))
@@ -237,22 +247,22 @@ class Search:
     def _screened(self, options: Sequence[Option]) -> Iterator[Guess]:
         """Once one all but fits, only those that are like it can be its rivals."""
         found: Option | None = None
-        spent, healthy = 0, self._balance.healthy_at_first
+        healthy = self._balance.healthy_at_first
         enough = thresholds.BEYOND_IMITATION if self._is_small else math.log(len(options) or 1)
         for done, option in enumerate(options):
             if found and not option.resembles(found):
                 continue
-            if self._is_spent or (self._budget.faults is None and spent > _REPLAY_WORK and done >= _FEWEST):
+            if self._is_spent or (self._has_worked(_REPLAY_WORK) and done >= _FEWEST):
                 self._is_cut_short |= not found
                 return
             self._budget.progress("Trying mistakes", done, len(options))
-            spent += max(self._work_from[fault.layer.id] for fault in option.faults)
             if guess := self._screen(option.faults):
                 yield guess
                 if not found and self._balance.is_near_noise(guess) and self._balance.evidence(healthy, guess) > enough:
                     found = option
 
     def _screen(self, faults: tuple[Fault, ...]) -> Guess | None:
+        self._round_work += max(self._work_from[fault.layer.id] for fault in faults)
         guess = self._balance.screen(faults)
         self._replayed += guess is not None
         return guess
@@ -268,6 +278,9 @@ class Search:
         """Move the last fault's number for as long as the error falls."""
         step = 8
         while step and not self._is_spent:
+            if self._has_worked(2 * _REPLAY_WORK) and not self._balance.is_near_noise(best):
+                self._is_cut_short = True
+                break
             *others, last = best.faults
             moved = [last.nudge(sign * step) for sign in (1, -1) if last.nudge]
             nearby = filter(None, (self._screen((*others, fault)) for fault in moved if fault))

@@ -192,8 +192,10 @@ class Trial:
         return ratios
 
     def _is_no_tie(self, index: int) -> bool:
-        """Whether a target's error is measured in scores, and is far beyond any near tie."""
+        """Whether a target holds what no rounding gives, or its error is in scores and far beyond any near tie."""
         one, error, floor = self.yardsticks[self.targets[index]], self.own_errors[index], self.band.floors[index]
+        if one.port in self.impossible or (one.is_difference and np.isinf(error).any()):
+            return True
         if one.is_difference or not np.any(error > one.slight):
             return False
         return bool(one.large(self.baseline.values, self.by_port(self.actual), error, floor))
