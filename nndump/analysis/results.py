@@ -66,7 +66,7 @@ class TensorResult:
     role: Role = field(default=Role.LOOSE, repr=False, compare=False)
     clipped: int = 0  # Values of an input that were clipped to the other side's quantized range before comparing.
     doubtful: bool = False  # It is `incomplete` because its error is too large to pass, and yet may be rounding.
-    hidden: Hidden | None = field(default=None, repr=False)  # For `noise`: how large an error would have passed too.
+    hidden: Hidden | None = field(default=None, repr=False)  # For `noise`: how large an error it could hold.
 
 
 @dataclass(frozen=True)
