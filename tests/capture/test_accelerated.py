@@ -17,7 +17,7 @@ from tests.graphs.nets import WINDOW, Net
 from tests.paths import SAMPLES
 
 DATA = Path(__file__).parent / "data"
-CAPTURES = sorted(path.parent for path in DATA.glob("*/0_network.armnn"))
+CAPTURES = sorted([*(path.parent for path in DATA.glob("*/0_network.armnn")), *DATA.glob("*.zip")])
 STOCK, RERUN, LOGGED = (DATA / f"cpuacc_twins_s8_{name}" for name in ("stock", "rerun", "log"))
 PASSES = ("same", "noise")
 
@@ -76,7 +76,7 @@ def test_a_whole_log_of_one_request_is_whole_with_only_a_dot(tmp_path):
 
 
 def test_layer_files_that_cover_few_layers_warn():
-    result = nndump.check(DATA / "cpuacc_twins_u8_files")
+    result = nndump.check(DATA / "cpuacc_twins_u8_files.zip")
     assert any("-F keeps one file for all the layers of a name" in warning for warning in result.warnings)
 
 

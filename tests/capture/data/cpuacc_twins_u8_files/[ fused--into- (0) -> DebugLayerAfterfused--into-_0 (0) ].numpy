@@ -1,1 +1,0 @@
-{ "layerGuid": 2456, "layerName": "[ fused--into- (0) -> DebugLayerAfterfused--into-_0 (0) ]", "outputSlot": 0, "shape": [1, 3, 3, 2], "min": 0, "max": 123, "data": [[[[0, 31], [0, 34], [0, 123]], [[0, 38], [0, 44], [0, 11]], [[0, 11], [0, 11], [0, 97]]]] }
