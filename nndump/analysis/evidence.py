@@ -106,7 +106,7 @@ class Finding:
     candidates: tuple["Finding", ...] = ()  # Explanations that fit equally well, when none can be blamed.
     fault: FaultId | None = field(default=None, repr=False, compare=False)  # None if it is unexplained.
     outputs: frozenset[int] = field(default=frozenset(), repr=False, compare=False)  # Those that it spoils.
-    defied_search: bool = field(default=False, repr=False, compare=False)  # No mistake even helps.
+    left_by_search: float = field(default=0.0, repr=False, compare=False)  # Of the squared error, by the best guess.
     located_by: Located | None = None
     error_in: Site | None = field(default=None, repr=False, compare=False)
     faults_in_error: int = 1  # Findings that share `error_before`, this one included.

@@ -12,6 +12,7 @@ import pytest
 
 import nndump
 from nndump.analysis import thresholds
+from nndump.analysis.search.search import Search
 from nndump.analysis.trials.band import Band
 from nndump.analysis.trials.trial import Trial
 from nndump.core.progress import Watcher
@@ -249,6 +250,15 @@ def test_a_cause_in_the_output_spares_a_large_network_the_rare_mistakes(tmp_path
     by_default = len(replays)
     assert blamed(nndump.check(capture, budget=1000)) == [("channel_order", None)]
     assert 3 * by_default < len(replays) - by_default
+
+
+def test_a_search_is_not_repeated_in_float16_if_its_best_guess_leaves_far_more(tmp_path, monkeypatch):
+    searches, search = [], Search.outside_band
+    monkeypatch.setattr(Search, "outside_band", lambda *a, **k: searches.append(search(*a, **k)) or searches[-1])
+    capture, _ = spoiled_capture(tmp_path, convolution, lambda values, _: 0.1 * noise(values, _) + 0.9 * values.clip(0))
+    assert blamed(nndump.check(capture)) == [("unknown", None)]
+    (searched,) = (one for one in searches if one.tried)
+    assert searched.left < thresholds.HELPS
 
 
 def test_exchanged_channels_inside_the_band_are_not_laid_to_the_last_layer(tmp_path, monkeypatch):

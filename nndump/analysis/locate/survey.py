@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from nndump.analysis import thresholds
 from nndump.analysis.evidence import (
     Agreement,
     culprit,
@@ -13,7 +14,7 @@ from nndump.analysis.locate.impact import Impact
 from nndump.analysis.locate.surveyor import Baseline, Survey, Surveyor, in_doubt, measure_requests
 from nndump.analysis.search.search import Budget
 from nndump.analysis.trials.backend import choose_backend
-from nndump.analysis.trials.float16 import Allowance, allowances
+from nndump.analysis.trials.float16 import Allowance, Failure, allowances
 from nndump.core import Network, Port, Request
 from nndump.replay.arithmetic import AnyBackend, Arithmetic, BeforeQuantization
 
@@ -53,7 +54,7 @@ def survey(
             break
         again = measured(allowance.band)
         if not best or allowance.is_wide or len(again.failures) < len(failures):
-            is_vain = best is not None and _defied_search(best) and len(again.failures) == len(failures)
+            is_vain = best is not None and len(again.failures) == len(failures) and _is_hopeless(best, again.failures)
             found = again.explain(replace(budget, faults=0) if is_vain else budget)
             if not best or _unexplained(found) < _unexplained(best):
                 best, failures = _allowing(found, allowance), again.failures
@@ -72,8 +73,11 @@ def _all_equal(found: Survey) -> bool:
     return agreements == {Agreement()}
 
 
-def _defied_search(found: Survey) -> bool:
-    return all(finding.defied_search or is_explained(finding) for finding in found.findings)
+def _is_hopeless(found: Survey, wider: Sequence[Failure]) -> bool:
+    """Whether no mistake helped, or what the best one left is outside the wider band too."""
+    excess = min((failure.excess for failure in wider), default=0.0)
+    shares = (finding.left_by_search for finding in found.findings if not is_explained(finding))
+    return all(left > thresholds.HELPS or left * excess**2 > 1 for left in shares)
 
 
 def _unexplained(found: Survey) -> int:

@@ -82,6 +82,7 @@ class _Doubt(NamedTuple):
     segment: Segment
     follows_log: bool  # The outputs are what the logged layer values lead to.
     in_half: bool
+    excess: float
 
 
 @dataclass
@@ -131,7 +132,7 @@ class Surveyor:
     def failures(self) -> list[Failure]:
         failed = ((place, [one for one in doubts if one.failed]) for place, doubts in self.doubts.items())
         return [
-            Failure(doubts[0].segment, place.logged, all(doubt.in_half for doubt in doubts))
+            Failure(doubts[0].segment, place.logged, all(d.in_half for d in doubts), min(d.excess for d in doubts))
             for place, doubts in failed
             if doubts
         ]
@@ -301,7 +302,8 @@ class Surveyor:
             pairs = zip(trial.own_errors, trial.expected, strict=True)
             error = max(rms(error) / (rms(values) or 1.0) for error, values in pairs)
             in_half = all(holds_half(trial.observed[port]) for port in trial.wrong)
-            yield place, _Doubt(bool(trial.wrong), error, request, trial.segment, follows_log, in_half)
+            excess = trial.rms_excess
+            yield place, _Doubt(bool(trial.wrong), error, request, trial.segment, follows_log, in_half, excess)
 
     def explain(self, budget: Budget) -> Survey:
         findings = list(self.mixups.values())

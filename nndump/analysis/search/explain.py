@@ -45,7 +45,7 @@ def explain_failure(trials: Sequence[Trial], budget: Budget) -> tuple[list[Findi
     findings = [finding for finding in seen if finding]
     if len(findings) < len(seen):
         port = wrong[seen.index(None)]
-        finding = replace(_unexplained(trials, port, searched), defied_search=searched.left > thresholds.HELPS)
+        finding = replace(_unexplained(trials, port, searched), left_by_search=searched.left)
         findings.append(finding if sole or finding.layer else _in_output(finding, trials[0], port))
     return [_at(findings[0], sole)] if sole else findings, warnings
 

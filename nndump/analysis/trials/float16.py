@@ -21,6 +21,7 @@ class Failure(NamedTuple):
     segment: Segment
     logged: bool
     in_half: bool  # Its wrong tensors hold only float16's values.
+    excess: float  # Its RMS error, in units of the band's edge.
 
 
 class Allowance(NamedTuple):

@@ -1,5 +1,6 @@
 """A trial is one segment in one request: what the device produced, and what it should have."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -24,7 +25,7 @@ from nndump.core import (
 from nndump.core.wording import bracketed
 from nndump.replay.arithmetic import Arithmetic
 from nndump.replay.executor import Finish, Replay, replay
-from nndump.replay.rounding import in_float16
+from nndump.replay.rounding import in_float16, rms
 
 
 @dataclass(frozen=True, eq=False)
@@ -214,6 +215,13 @@ class Trial:
                 doubtful=port in self.large,
             )
         return agreements
+
+    @property
+    def rms_excess(self) -> float:
+        """The RMS error of all targets together, in units of the band's edge."""
+        edges = [self.band.rms_edge(index, error.size) or np.inf for index, error in enumerate(self.own_errors)]
+        squares = sum(error.size * (rms(error) / edge) ** 2 for error, edge in zip(self.own_errors, edges, strict=True))
+        return math.sqrt(squares / max(sum(error.size for error in self.own_errors), 1))
 
     def written(self, port: Port) -> FloatArray:
         return self.yardsticks[port].written(self.by_port(self.actual))
