@@ -68,6 +68,9 @@ CLEAR_LEAD, CLEAR_CHANGED = 0.2, 0.02
 """A decision is clear if it leads by this share of the scores' range, and more than this share of a tensor's decisions
 must change. Measured: healthy scores of int8 ResNet-8 move by 0.05."""
 
+STILL_LEAD = 1.5 / 256
+"""The lead from which a class is clear if no box or score has moved. Derived: more than one step of 8-bit scores."""
+
 FAINT_SCORE = 0.25
 """Detections are weighed against the best score, or against this where all are fainter. Chosen."""
 

@@ -13,6 +13,9 @@ import nndump
 from benchmarks.diagnosis import trained
 from nndump.analysis import thresholds
 from nndump.analysis.trials.band import Band
+from nndump.analysis.trials.yardsticks import yardstick
+from nndump.core import Port
+from nndump.replay.executor import replay
 from tests.devices.runners import layer_values
 from tests.diagnosis.device import record, small_network
 from tests.diff.dumps import write
@@ -99,6 +102,20 @@ def test_what_no_rounding_gives_needs_no_search_for_a_tie(checked, monkeypatch):
     result = checked("ssd", "int8", lambda boxes, kinds, *rest: [boxes, put(kinds, (0, 9), 77), *rest])
     assert result.verdict == "different"
     assert max(drawn) < thresholds.TIE_SAMPLES
+
+
+def test_a_near_tie_excuses_no_class_where_nothing_else_has_moved(tmp_path):
+    content, inputs, _ = healthy_run("ssd", "int8")
+    (model := tmp_path / "model.tflite").write_bytes(content)
+    graph = nndump.load_graph(model)
+    (last,) = (layer for layer in graph if layer.type == "DetectionPostProcess")
+    values = replay(graph, {Port(graph.inputs[0].id): nndump.Tensor(inputs[0], graph.inputs[0].outputs[0]).real}).values
+    classes = yardstick(graph, Port(last.id, 1), values, values, ())
+    other = values | {Port(last.id, 1): values[Port(last.id, 1)][:, ::-1]}
+    moved = other | {Port(last.id, 2): values[Port(last.id, 2)] - 0.01}
+    assert "a class changes" in classes.large(values, other, np.array([8 / 256]), 0.0)
+    assert not classes.large(values, other, np.array([1 / 256]), 0.0)
+    assert not classes.large(values, moved, np.array([8 / 256]), 0.0)
 
 
 def test_a_missing_detection_is_named(checked):

@@ -281,6 +281,11 @@ class _Detections(Yardstick):
         # The count follows from the rest, and junk near the score threshold moves it freely.
         if self.port.slot != _COUNT and peak(error) > thresholds.CLEAR_LEAD * self.signal(expected):
             return "a clear detection changes"
+        wanted, got = (np.delete(self._table(side), _COLUMNS[_CLASSES], 1) for side in (expected, actual))
+        is_still = wanted.shape == got.shape and np.all(absolute_error(wanted, got) <= _UNEQUAL)
+        # Rounding that closed such a gap between two classes would have moved some box or score too.
+        if self.port.slot == _CLASSES and is_still and peak(error) > thresholds.STILL_LEAD:
+            return "a class changes, although every box and score is as expected"
         return ""
 
 
