@@ -106,6 +106,7 @@ class Finding:
     candidates: tuple["Finding", ...] = ()  # Explanations that fit equally well, when none can be blamed.
     fault: FaultId | None = field(default=None, repr=False, compare=False)  # None if it is unexplained.
     outputs: frozenset[int] = field(default=frozenset(), repr=False, compare=False)  # Those that it spoils.
+    may_be_chance: bool = field(default=False, repr=False, compare=False)  # Its candidates fit too few wrong values.
     left_by_search: float = field(default=0.0, repr=False, compare=False)  # Of the squared error, by the best guess.
     located_by: Located | None = None
     error_in: Site | None = field(default=None, repr=False, compare=False)

@@ -145,3 +145,24 @@ class TestReusedMemory:
         result, names = self.checked(tmp_path, precision, 2, preserve=True)
         assert [name for _, name in blamed(result)] == names[2:4]
         assert not any("memory was reused" in warning for warning in result.warnings)
+
+
+def test_a_mistake_that_fits_one_tie_by_chance_does_not_rule_out_float16(tmp_path):
+    net = Builder()
+    scores = net.conv(net.conv(net.input(1, 12, 12, 3), 8, activation="RELU"), 6)
+    operator(net, "CONV_2D", 1).inputs[1].values[..., 4:] *= 0.002  # So a fault in these channels moves only a tie.
+    end = net.op("ARG_MAX", scores, 3, dtype=np.int32, OutputType=2)
+    model, both = net.save(tmp_path / "model.tflite", end), net.save(tmp_path / "both.tflite", end, scores)
+
+    def lead(seed):
+        return np.diff(np.sort(litert(both, net.inputs(seed=seed))[1])[..., -2:])[..., 0]
+
+    seed = next(seed for seed in range(200) if 1e-4 < lead(seed).min() < 3e-4)
+    mask, values = litert(both, inputs := net.inputs(seed=seed))
+    tie = np.unravel_index(lead(seed).argmin(), mask.shape)
+    mask[tie] = np.argsort(values[tie])[-2]
+    np.save(tmp_path / "input0.npy", inputs[0])
+    np.save(tmp_path / "output0.npy", mask)
+    (finding,) = nndump.check(tmp_path, model=model, backend="xnnpack").findings
+    assert finding.candidates
+    assert nndump.check(tmp_path, model=model).verdict == "noise"

@@ -81,7 +81,7 @@ def _is_hopeless(found: Survey, wider: Sequence[Failure]) -> bool:
 
 
 def _unexplained(found: Survey) -> int:
-    return sum(not is_explained(finding) for finding in found.findings)
+    return sum(finding.may_be_chance or not is_explained(finding) for finding in found.findings)
 
 
 def against_intended(
