@@ -302,7 +302,7 @@ class Surveyor:
             pairs = zip(trial.own_errors, trial.expected, strict=True)
             error = max(rms(error) / (rms(values) or 1.0) for error, values in pairs)
             in_half = all(holds_half(trial.observed[port]) for port in trial.wrong)
-            excess = trial.rms_excess
+            excess = trial.rms_excess if trial.wrong else 0.0
             yield place, _Doubt(bool(trial.wrong), error, request, trial.segment, follows_log, in_half, excess)
 
     def explain(self, budget: Budget) -> Survey:

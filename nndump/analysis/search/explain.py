@@ -116,8 +116,14 @@ def _from_search(trials: Sequence[Trial], searched: Searched) -> list[Finding]:
     else:
         doubt = Finding(Cause.UNKNOWN, "a mistake reproduces the output, but too few values differ to rule out chance")
     one_of = FaultId("one_of", tuple(candidate.fault for candidate in candidates))
-    doubt = replace(doubt, candidates=candidates, fault=one_of, error_before=best[0].error_before, unit=best[0].unit)
-    doubt = replace(doubt, may_be_chance=not searched.sure)
+    doubt = replace(
+        doubt,
+        candidates=candidates,
+        fault=one_of,
+        error_before=best[0].error_before,
+        unit=best[0].unit,
+        may_be_chance=not searched.sure,
+    )
     return [*(finding for finding in best if _layer_id(finding) in certain), doubt]
 
 
