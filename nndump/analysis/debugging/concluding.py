@@ -39,7 +39,6 @@ from nndump.formats.editor import Editor
 from nndump.ops.work import shortfall
 from nndump.replay.state import has_state
 
-OPERATOR_NOUNS = ("operator", "layer")
 Locators = Mapping[int, Locator]  # By request.
 Reasons = Iterator[tuple[Entry, str]]
 

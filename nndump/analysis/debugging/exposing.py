@@ -23,6 +23,7 @@ from nndump.formats.editor import Editor
 
 WRITES_STATE = "it only leaves state for the next request"
 
+_NOT_EXPOSED = "its output has no fixed type or shape, so it cannot be exposed"
 _MOST_WRONG_GUESSES = 3
 _FEW = 8  # Any device takes this many outputs, so it refuses a piece this small for another reason.
 
@@ -87,7 +88,8 @@ class Exposer:
         if outcome and outcome.error and len(positions) == 1 and self._may_be_the_models(outcome):
             self._accuse_of_crash(positions[0], outcome)
         elif len(positions) == 1 or self._spare_runs <= 0:
-            self.known.saw_nothing(positions, obstacle(outcome))
+            has_run = outcome and isinstance(outcome.error, Misshapen)
+            self.known.saw_nothing(positions, obstacle(outcome), inseparable=not has_run)
         else:
             for half in halves(positions):
                 self._expose(half, search)
@@ -130,7 +132,7 @@ class Exposer:
             if position in wrong:
                 self.known.saw_wrong(position, judged)
             elif why := self._why_unjudged(position, [rows[p] for p in self.editor.outputs_of(position) if p in rows]):
-                self.known.saw_nothing([position], why)
+                self.known.saw_nothing([position], why, inseparable=why == _NOT_EXPOSED)
             else:
                 self.known.saw_right(position)
 
@@ -166,7 +168,7 @@ class Exposer:
         readers = self.cutter.readers[position]
         if readers and all(self.known[reader].status is Status.RIGHT for reader in readers):
             return None
-        return "its output has no fixed type or shape, so it cannot be exposed"
+        return _NOT_EXPOSED
 
     def _accuse_of_crash(self, position: int, outcome: Outcome) -> None:
         self._check_set_up(outcome)

@@ -16,6 +16,7 @@ class Status(Enum):
     WRONG_IN_MODEL = auto()  # It is right alone, yet the layers after it computed from the wrong value.
     HARMLESS = auto()  # It overflows float16, and the model's outputs are right all the same.
     EXCUSED = auto()  # It fails, but that does not speak against the device, or not against this operator.
+    WAIVED = auto()  # It cannot be judged apart from the model, whose outputs must speak for it.
     AT_FAULT = auto()
 
 
@@ -26,6 +27,7 @@ _OPEN = (Status.UNJUDGED, Status.SUSPECT, Status.WRONG_IN_MODEL, Status.EXCUSED)
 class Row:
     status: Status = Status.UNJUDGED
     why: str = "it was not reached"  # Why it is not judged, while it is not.
+    inseparable: bool = False  # The reason is only that it cannot be cut out, or does not run on the device then.
     sighting: Outcome | None = None  # The run of the last survey in which it looked wrong.
 
 
@@ -57,10 +59,17 @@ class Knowledge:
         if self._rows[position].status in (Status.UNJUDGED, Status.RIGHT):
             self.settle(position, Status.SUSPECT, "it looked wrong in a run with every tensor exposed")
 
-    def saw_nothing(self, positions: Iterable[int], why: str) -> None:
+    def saw_nothing(self, positions: Iterable[int], why: str, *, inseparable: bool = False) -> None:
         for position in positions:
             if self._rows[position].status in (Status.UNJUDGED, Status.SUSPECT):
-                self._rows[position].why = why
+                self._rows[position].why, self._rows[position].inseparable = why, inseparable
+
+    def waive_inseparable(self) -> list[int]:
+        """Gives those that it waived. One that has looked wrong stays open."""
+        for position in self.having(Status.UNJUDGED):
+            if self._rows[position].inseparable:
+                self.settle(position, Status.WAIVED)
+        return self.having(Status.WAIVED)
 
     @property
     def sightings(self) -> dict[int, Outcome]:

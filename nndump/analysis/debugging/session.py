@@ -7,7 +7,7 @@ from functools import cached_property
 
 from nndump.analysis import pipeline
 from nndump.analysis.debugging.carrying import StateTest, not_initialised, state_reproducer
-from nndump.analysis.debugging.concluding import OPERATOR_NOUNS, as_carried, gathered, out_of_reach, unreproduced
+from nndump.analysis.debugging.concluding import as_carried, gathered, out_of_reach, unreproduced
 from nndump.analysis.debugging.cutting import FailingPiece, PieceRunner
 from nndump.analysis.debugging.default_inputs import DefaultInputs
 from nndump.analysis.debugging.experiments import DeviceRunner, Outcome, Purpose
@@ -23,7 +23,7 @@ from nndump.analysis.debugging.values import expected_outputs
 from nndump.analysis.debugging.workarounds import Mender, Workaround, Writer, has_only
 from nndump.analysis.evidence import Cause, Evidence, Finding
 from nndump.analysis.locate.disputes import withdrawn
-from nndump.analysis.record import Entry, Record
+from nndump.analysis.record import Entry
 from nndump.analysis.results import NetworkResult
 from nndump.analysis.trials.state import THE_STATE
 from nndump.core import Graph, Network, NndumpError, Request, Tensor
@@ -273,16 +273,15 @@ class Session:
         return None if passes else "the rewrites pass alone, but the whole model with them does not"
 
     def _passes_as_workaround(self) -> bool:
-        """Its outputs must. An operator that the device will not take alone may be in the original too."""
-        evidence = gathered(self.runner, self.editor, self._locators, [])
-        if not pipeline.decided(evidence).verdict.exit_code:
-            return True
-        others = {entry: whys for entry, whys in evidence.record.entries.items() if entry.noun not in OPERATOR_NOUNS}
-        if pipeline.decided(replace(evidence, record=Record(others))).verdict.exit_code:
+        """It must pass, but for operators that cannot be judged alone, which may be in the original too."""
+        waived = {position for cutter in self._cutters for position in cutter.known.waive_inseparable()}
+        if pipeline.decided(gathered(self.runner, self.editor, self._locators, [])).verdict.exit_code:
             return False
-        if not all(cutter.whole.passed for cutter in self._cutters):
-            return False
-        self.runner.note("the workaround's outputs pass, but the device does not run each of its operators alone.")
+        if waived:
+            if not all(cutter.whole.passed for cutter in self._cutters):
+                return False
+            which = numbered("operator", waived)
+            self.runner.note(f"the workaround's outputs pass, but its {which} could not be cut out and run alone.")
         return True
 
     def conclude(self, findings: Sequence[Finding]) -> NetworkResult:

@@ -184,4 +184,18 @@ def test_an_operator_that_cannot_be_judged_alone_does_not_bar_a_workaround(tmp_p
     model, device = residual(tmp_path / "m.tflite", "float32"), FaultyDevice(ignored_stride, on_cpu=when_exposed)
     result = nndump.debug(model, device, output=tmp_path / "out", budget=0)
     assert result.workaround
-    assert any("does not run each of its operators alone" in warning for warning in result.warnings)
+    tanh = [op.name for op in Program.parse(result.workaround.read_bytes()).operators].index("TANH")
+    assert any(f"its operator {tanh} could not be cut out and run alone" in warning for warning in result.warnings)
+
+
+def test_an_error_too_large_for_rounding_bars_a_workaround_whose_outputs_pass(tmp_path):
+    def astray(step):
+        if step.op.name != "FULLY_CONNECTED":
+            return None
+        values = step.right.copy()
+        values.flat[values.argmin()] += 2 if len(step.program.outputs) > 1 else 1
+        return values
+
+    result = nndump.debug(MODEL, FaultyDevice(ignored_stride, astray), output=tmp_path / "out", budget=0)
+    assert [finding.layer.operator for finding in result.findings] == [4]
+    assert not result.workaround
