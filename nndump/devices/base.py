@@ -49,6 +49,10 @@ class NotInstalled(SetupError):
         self.runtime, self.install = runtime, install
 
 
+class UnheldType(NndumpError):
+    """The model gives strings, say. That is a limit of nndump, and says nothing about the device."""
+
+
 class RunError(NndumpError):
     """The device works, and failed on this model. `log` is the end of what it printed, and may be empty."""
 
@@ -278,8 +282,8 @@ def stored_inputs(model: Path, graph: Graph, inputs: Sequence[Tensor]) -> list[A
 
 def output_tensor(model: Path, values: Array, info: TensorInfo) -> Tensor:
     """In the declared shape if it is only flat or lacks axes of size 1, and else in the one that it came in."""
-    if info.dtype is None or not (values.size or info.size):
-        raise RunError(f"{model}: an output is empty, or has a type that nndump cannot hold.")
+    if info.dtype is None:
+        raise UnheldType(f"{model}: an output has a type that nndump cannot hold.")
     return Tensor(np.atleast_1d(values).reshape(fitting_shape(values.shape, info) or values.shape or 1), info)
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import nndump
 from nndump.core import Port, Tensor
-from nndump.devices import Crash, Refusal, SetupError, Where, infer, open_device
+from nndump.devices import Crash, Refusal, RunError, SetupError, Where, infer, open_device
 from nndump.formats.models import read_graph
 from nndump.ops import OPS
 from tests.capture.test_folders import save as save_arrays
@@ -97,3 +97,22 @@ def test_the_htp_emulator_says_what_it_is_and_what_it_left_to_the_cpu(htp, tmp_p
     assert "HTP emulator (soc_model=57, htp_arch=75)" in run.notes[0]
     assert any("ran in Qualcomm's HTP emulator" in warning for warning in nndump.check(tmp_path / "out").warnings)
     assert 1e-6 < np.abs(run.outputs[0].data - determinants(X)).max() < 5e-3  # It computes in float16.
+
+
+def test_an_output_may_rightly_be_empty(tmp_path):
+    text = "(float[3, 2, 2] x) => (int64[3, N] y) { above = Greater(x, limit) \n y = NonZero(above) }"
+    model = save(tmp_path / "m.onnx", text, limit=np.float32(9))
+    assert nndump.debug(model, "ort:cpu", [X]).verdict == "same"
+
+
+def test_an_output_of_strings_is_no_fault_of_the_device(tmp_path):
+    text = "(float[3, 2, 2] x) => (float[3, 2, 2] a, string[3, 2, 2] y) { a = Neg(x) \n y = Cast<to = 8>(a) }"
+    model = save(tmp_path / "m.onnx", text)
+    with pytest.raises(nndump.NndumpError, match="a type that nndump cannot hold") as raised:
+        nndump.debug(model, "ort:cpu", [X])
+    assert not isinstance(raised.value, RunError)
+    np.save(tmp_path / "input0.npy", X)
+    np.save(tmp_path / "output0.npy", X)
+    result = nndump.check(tmp_path, model=model)
+    assert result.verdict == "incomplete"
+    assert any("gives no second opinion" in entry.why for entry in result.unjudged)

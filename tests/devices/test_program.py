@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import nndump
 from nndump.core import NndumpError, Tensor
 from nndump.devices import Crash, Hang, Refusal, SetupError, Where, open_device
 from nndump.devices.logs import KEPT_BYTES
@@ -156,3 +157,12 @@ def test_another_package_adds_a_device(tmp_path, monkeypatch, model):
     with open_device("npu:core:1", {"clock": 800}) as device:
         assert (device.given, device.closed) == (("core:1", {"clock": "800"}), False)
     assert device.closed
+
+
+def test_an_empty_output_where_the_model_declares_values_has_the_wrong_shape(tmp_path):
+    net = Builder()
+    model = net.save(tmp_path / "m.tflite", net.op("TANH", net.input(2, 3)))
+    np.save(tmp_path / "empty.npy", np.float32([]))
+    script = f'cp {tmp_path}/empty.npy "$3/output0.npy"'
+    (finding,) = nndump.debug(model, f"exec:sh -c {shlex.quote(script)} sh").findings
+    assert (finding.cause, finding.evidence) == ("shape", "an output has the shape [0], not [2,3]")

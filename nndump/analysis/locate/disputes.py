@@ -17,6 +17,7 @@ from nndump.capture.signatures import UNKNOWN_SIGNATURE, fitting_dumps, which_on
 from nndump.core import Array, FloatArray, Network, Port, Problem, Request, Tensor
 from nndump.core.wording import some
 from nndump.devices import RunError, SetupError
+from nndump.devices.base import UnheldType
 from nndump.devices.reference import Reference, reference_for
 from nndump.devices.sources import Source
 from nndump.formats.models import format_of, has_weights, open_model
@@ -107,6 +108,10 @@ def _second_opinion(network: Network, source: Source, reference: Reference, foun
         stored = [source.stored(layer, given[Port(layer.id)]) for layer in model.inputs]
         try:
             kernels, theirs = _run(source, reference, stored, bool(seen.logged))
+        except UnheldType as error:
+            words = f"{runtime.name} gives no second opinion, so the device is not accused"
+            yield Problem(f"{str(error).rstrip('.')}; {words}.", what=str(source.path))
+            return
         except RunError as error:
             # An operator of the application's own is no flaw in the model.
             if runtime.foreign not in str(error).lower():
