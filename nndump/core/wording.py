@@ -10,11 +10,16 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
+def spans(numbers: Iterable[int]) -> list[str]:
+    """`["1-3", "7"]`."""
+    runs = groupby(enumerate(sorted(set(numbers))), key=lambda pair: pair[1] - pair[0])
+    members = ([number for _, number in run] for _, run in runs)
+    return [f"{span[0]}-{span[-1]}" if len(span) > 1 else f"{span[0]}" for span in members]
+
+
 def ranges(numbers: Iterable[int]) -> str:
     """`1-3, 7`."""
-    runs = groupby(enumerate(sorted(set(numbers))), key=lambda pair: pair[1] - pair[0])
-    spans = [[number for _, number in run] for _, run in runs]
-    return ", ".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else f"{span[0]}" for span in spans)
+    return ", ".join(spans(numbers))
 
 
 def some(names: Iterable[str], limit: int = 3) -> str:
@@ -27,9 +32,9 @@ def some(names: Iterable[str], limit: int = 3) -> str:
 def numbered(noun: str, numbers: Iterable[int]) -> str:
     """`request 2`, `requests 1-3`. A long list ends in how many there are."""
     distinct = set(numbers)
-    spans = ranges(distinct).split(", ")
-    rest = f", ... ({len(distinct):,} in all)" if spans[12:] else ""
-    return f"{noun}{'s' * (len(distinct) > 1)} {', '.join(spans[:12])}{rest}"
+    listed = spans(distinct)
+    rest = f", ... ({len(distinct):,} in all)" if listed[12:] else ""
+    return f"{noun}{'s' * (len(distinct) > 1)} {', '.join(listed[:12])}{rest}"
 
 
 def bracketed(numbers: Iterable[object]) -> str:

@@ -19,7 +19,7 @@ from nndump.analysis.results import (
 )
 from nndump.core import Layer, layer_names
 from nndump.core.model_file import is_named
-from nndump.core.wording import count, numbered, ranges, shortened, some
+from nndump.core.wording import count, numbered, shortened, some, spans
 from nndump.ops import traits
 
 _MOST_CANDIDATES = 5
@@ -44,7 +44,7 @@ def subject(result: NetworkResult) -> str:
 def request_words(numbers: Iterable[int | None], result: NetworkResult) -> str:
     known = {number for number in numbers if number is not None}
     noun = ("request" if result.candidate else "iteration") + "s" * (len(known) > 1)
-    return f"{noun} {some(ranges(known).split(', '), 6)}" if known else ""
+    return f"{noun} {some(spans(known), 6)}" if known else ""
 
 
 def layer_name(ref: LayerRef) -> str:

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from nndump.core import Capture, Network, Problem, Request, StoredTensor
-from nndump.core.wording import count, ranges, some
+from nndump.core.wording import count, ranges, some, spans
 from nndump.report.tensor import stored_json
 from nndump.report.terminal import labelled, table, text
 
@@ -103,12 +103,12 @@ def _network_rows(network: Network) -> Iterator[tuple[str, object]]:
 
 def _numbers(requests: Iterable[Request]) -> str:
     numbers = [request.number for request in requests]
-    spans = ranges(number for number in numbers if number is not None).split(", ")
-    if len(spans) > _MOST_SPANS:
-        spans = [*spans[: _MOST_SPANS - 1], f"... {spans[-1]} ({len(numbers):,} in all)"]
+    listed = spans(number for number in numbers if number is not None)
+    if len(listed) > _MOST_SPANS:
+        listed = [*listed[: _MOST_SPANS - 1], f"... {listed[-1]} ({len(numbers):,} in all)"]
     if None in numbers:
-        spans.append("the support library's last")
-    return ", ".join(filter(None, spans)) or "none"
+        listed.append("the support library's last")
+    return ", ".join(listed) or "none"
 
 
 def _problem_table(problems: Sequence[Problem], directory: Path) -> Table:

@@ -12,7 +12,7 @@ from nndump.analysis.evidence import Cause, FaultId
 from nndump.analysis.tensors.hypothesis import Hypothesis, Observed
 from nndump.analysis.tensors.metrics import Mask, absolute_error
 from nndump.core import DataType, FloatArray
-from nndump.core.wording import count, ranges
+from nndump.core.wording import count, ranges, spans
 
 _MOST_NAMED = 4
 _MOST_LISTED = 4
@@ -322,7 +322,7 @@ def _regions(filled: Mask, wrong: Mask) -> Iterator[tuple[Mask, str, int]]:
 
 
 def _indices(indices: list[int]) -> str:
-    spans = ranges(indices).split(", ")
-    if len(spans) == 1:
-        return spans[0]
-    return "{" + ",".join(spans[:_MOST_LISTED]) + (",...}" if len(spans) > _MOST_LISTED else "}")
+    listed = spans(indices)
+    if len(listed) < 2:
+        return "".join(listed)
+    return "{" + ",".join(listed[:_MOST_LISTED]) + (",...}" if len(listed) > _MOST_LISTED else "}")
