@@ -12,6 +12,7 @@ from nndump.analysis.evidence import (
     Cause,
     Evidence,
     Finding,
+    Gate,
     Hidden,
     Measured,
     MeasuredLayer,
@@ -112,7 +113,18 @@ def decide(evidence: Evidence) -> Decision:
     verdict = overall(parts, record.unjudged, has_findings=bool(findings))
     warnings = (*dict.fromkeys(gap.message for gap in _said_once(evidence)), *remarks)
     rule = ", and ".join(filter(None, [_rule(evidence, tensors), "the gates" * bool(evidence.gates)]))
-    return Decision(verdict, tensors, layers, findings, rule, record, warnings)
+    return Decision(verdict, _gated(tensors, evidence.gates), layers, findings, rule, record, warnings)
+
+
+def _gated(tensors: Mapping[TensorKey, Ruling], gates: Iterable[Gate]) -> dict[TensorKey, Ruling]:
+    """An output differs in the requests by which it misses a gate. The outliers of one that is met are allowed."""
+    missed = {(gate.output, request): gate for gate in gates if not gate.met for request in gate.below}
+    rulings = dict(tensors)
+    for key, (_, measured) in tensors.items():
+        if gate := missed.get((key.name, key.request)):
+            note = measured.note or f"misses --min-{gate.quality} {gate.least:g}"
+            rulings[key] = Ruling(Verdict.DIFFERENT, replace(measured, note=note))
+    return rulings
 
 
 def _of(agreement: Agreement) -> Verdict:

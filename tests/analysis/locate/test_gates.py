@@ -59,6 +59,15 @@ def test_verdicts(runs, gates, verdict):
     assert gated(runs, **gates).verdict == verdict
 
 
+@pytest.mark.parametrize(
+    ("gates", "requests"),
+    [({"min_sqnr": 45}, [19, 20]), ({"min_top1": 0.91}, [19, 20]), ({"min_sqnr": 45, "outliers": 0.1}, [])],
+)
+def test_an_output_differs_in_the_requests_that_miss_a_gate(runs, gates, requests):
+    wrong = [tensor for tensor in gated(runs, **gates).tensors if tensor.verdict == "different"]
+    assert [(tensor.name, tensor.request) for tensor in wrong] == [("Output0", number) for number in requests]
+
+
 def test_a_gate_that_is_met_excuses_no_fault(runs):
     assert nndump.diff(*runs[:2], min_sqnr=0).verdict == "different"
 
