@@ -121,8 +121,9 @@ def read_measurements(path: Path) -> Measurements:
         raise FormatError(path, f"is not JSON ({error}); {way_out}.") from error
     if not isinstance(listed, dict) or listed.get("format") != _FORMAT:
         raise FormatError(path, f"does not hold a device's errors; give the errors.json, or {way_out}.")
-    if listed.get("schema") != SCHEMA:
-        raise FormatError(path, f"has schema {listed.get('schema')!r}, and this nndump reads {SCHEMA}; upgrade it.")
+    if (schema := listed.get("schema")) != SCHEMA:
+        remedy = "upgrade it" if type(schema) is int and schema > SCHEMA else way_out
+        raise FormatError(path, f"has schema {schema!r}, and this nndump reads {SCHEMA}; {remedy}.")
     try:
         return _measurements(listed)
     except ValueError as error:

@@ -106,7 +106,8 @@ def test_a_fault_is_not_measured_as_rounding(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda listed: listed.update(schema=2), "has schema 2, and this nndump reads 1"),
+        (lambda listed: listed.update(schema=2), "has schema 2, and this nndump reads 1; upgrade it"),
+        (lambda listed: listed.update(schema="1"), "has schema '1', .*; write it with"),
         (lambda listed: listed.pop("format"), "does not hold a device's errors"),
         (lambda listed: listed.update(more=1), "must have just the fields"),
         (lambda listed: listed.update(device=None), "its device is not one line"),
