@@ -173,7 +173,7 @@ def _run(sessions: Sequence[Session], progress: Progress, *, shrink: bool) -> tu
     try:
         for index, (session, bug, first) in enumerate(found if shrink and not stopped else ()):
             progress("Shrinking reproducers", index, len(found))
-            bugs[index] = replace(bug, files=concluding.shrunk(session.lab, bug, first) or bug.files)
+            bugs[index] = replace(bug, files=(first and concluding.shrunk(session.lab, bug, first)) or bug.files)
     except _STOPS as error:
         stopped = error
     return bugs, stopped
@@ -209,7 +209,11 @@ def _compared(result: Conformance, path: Path, earlier: Sequence[Bug], sessions:
         return [bug for bug in bugs if bug.format == other.format]
 
     bugs = tuple(with_novelty(bug, of_format(earlier, bug), trials[bug.format]) for bug in result.bugs)
-    fates = [(old, is_mended(old, trials.get(old.format, []), of_format(bugs, old))) for old in earlier]
+    of_files = {bug.conditions: not bug.cases for session in sessions for bug in session.of_files}
+    fates = [
+        (old, of_files.get(old.conditions, is_mended(old, trials.get(old.format, []), of_format(bugs, old))))
+        for old in earlier
+    ]
     mended, untested = (tuple(old for old, own in fates if own is fate) for fate in (True, None))
     return replace(result, bugs=bugs, against=path, mended=mended, untested=untested)
 

@@ -122,6 +122,15 @@ class Editor(ABC):
         """The whole model, with graphs in place of operators. Each has the ends of its `whole_operator`."""
 
     @property
+    def omissions(self) -> set[str]:
+        """Names that the file leaves out, as its format allows. What `replace` writes has them all."""
+        return set()
+
+    def with_omissions(self) -> dict[str, bytes]:
+        """For each omission that the format allows, a copy of the model that has it."""
+        return {}
+
+    @property
     @abstractmethod
     def opaque(self) -> bool:
         """Whether the file has bytes of unknown meaning, which may be weights."""

@@ -54,16 +54,17 @@ def batch_to_space(layer: Layer, x: FloatArray) -> FloatArray:
     return from_nhwc(layer, moved.reshape(batch, *sizes, x.shape[-1])[:, *kept])
 
 
-def _batch_case(net: CaseBuilder, batch: int, block_shape: Shape, sides: Shape) -> Port:
+def _batch_case(net: CaseBuilder, batch: int, channels: int, block_shape: Shape, sides: Shape) -> Port:
     if net.kind == "BatchToSpaceNd":
-        x = net.values((batch * math.prod(block_shape), 4, 3, 5))
+        x = net.values((batch * math.prod(block_shape), 4, 3, channels))
         return net.own(x, block_shape=block_shape, crops=(sides, sides), layout="NHWC")
-    x = net.values((batch, 12 - sum(sides), 6 - sum(sides), 5))
+    x = net.values((batch, 12 - sum(sides), 6 - sum(sides), channels))
     return net.own(x, block_shape=block_shape, padding=(sides, sides), layout="NHWC")
 
 
 _DEPTH = cases(partial(alone, layout="NHWC"), shape=((1, 6, 12, 36), (2, 12, 6, 72)), block_size=(2, 3))
-_BATCH = cases(_batch_case, batch=(1, 2), block_shape=((2, 2), (3, 2)), sides=((0, 0), (1, 1), (0, 2)))
+_SIDES = ((0, 0), (1, 1), (0, 2))
+_BATCH = cases(_batch_case, batch=(1, 2), channels=(5, 8), block_shape=((2, 2), (3, 2)), sides=_SIDES)
 register(
     moving("SpaceToDepth", space_to_depth, _DEPTH, expand=in_nhwc, forms=DEPTH_BLOCKS),
     moving("DepthToSpace", depth_to_space, _DEPTH, expand=in_nhwc, forms=DEPTH_BLOCKS),

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from nndump.core import DataType, Graph, Port, Tensor, TensorInfo
+from nndump.core import DataType, FloatArray, Graph, Port, Tensor, TensorInfo
 from nndump.ops.builder import GraphBuilder
 
-# Sizes differ on every axis, so that a wrong layout shows, and most miss the width of a vector.
-IMAGES = ((1, 7, 6, 5), (2, 7, 6, 5), (1, 6, 9, 16), (1, 7, 6, 1), (1, 12, 10, 19))
-RANKS = ((1, 7, 6, 5), (2, 3, 6, 5), (3, 7, 5), (1, 6, 5), (6, 19), (19,), (2, 3, 4, 6, 5))
+# Sizes differ on every axis, so that a wrong layout shows, and most miss the width of a vector. But the last image is
+# a photograph's, and one shape is a cube, since a backend may tell the axes by their sizes.
+IMAGES = ((1, 7, 6, 5), (2, 7, 6, 5), (1, 6, 9, 16), (1, 7, 6, 1), (1, 12, 10, 19), (1, 8, 8, 3))
+RANKS = ((1, 7, 6, 5), (2, 3, 6, 5), (3, 7, 5), (1, 6, 5), (6, 19), (19,), (2, 3, 4, 6, 5), (1, 8, 8, 8))
 FLAG = (False, True)
 
 
@@ -31,7 +32,12 @@ class CaseBuilder(GraphBuilder):
         self.fed: list[Tensor] = []
 
     def drawn(self, shape: Sequence[int], low: float = -2.0, high: float = 2.0) -> Tensor:
-        return Tensor(self.random.uniform(low, high, shape).astype(np.float32))
+        values = low + (high - low) * self.shares(shape or (1,))
+        return Tensor(values.astype(np.float32), TensorInfo(None, scalar=not shape))
+
+    def shares(self, shape: Sequence[int]) -> FloatArray:
+        """From 0 to 1."""
+        return self.random.uniform(0, 1, shape)
 
     def given(self, values: Tensor | npt.ArrayLike, *, constant: bool = False) -> Port:
         """An input with these values, or a constant."""

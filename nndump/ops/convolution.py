@@ -286,13 +286,14 @@ def _transposed_case(
     net: CaseBuilder, shape: Shape, kernel: Shape, padding: str, bias: bool, stride: Shape, **more: Any
 ) -> Port:
     groups, plain = more["groups"], {"groups": 1, "dilation": (1, 1), "output_padding": (0, 0)}
+    channels = more.pop("channels")
     x = net.values((*shape[:3], shape[3] * groups))
-    weights = drawn_weights(net, (3 * groups, *kernel, shape[3]), 3 * groups, bias)
+    weights = drawn_weights(net, (channels * groups, *kernel, shape[3]), channels * groups, bias)
     if rare := {name: value for name, value in more.items() if value != plain[name]}:
         stride = max(stride[0], 1 + more["output_padding"][0]), stride[1]
         return net.own(x, weights=weights, padding=NO_PADDING, stride=stride, layout="NHWC", **rare)
     size = [length * step - (padding == "short" and step > 1) for length, step in zip(shape[1:3], stride, strict=True)]
-    output = net.info(x).shaped(None if padding == "valid" else (shape[0], *size, 3))
+    output = net.info(x).shaped(None if padding == "valid" else (shape[0], *size, channels))
     sides = NO_PADDING if padding == "valid" else same_padding(size, kernel, stride)
     return net.own(x, output=output, weights=weights, padding=sides, stride=stride, layout="NHWC")
 
@@ -338,6 +339,7 @@ register(
             _transposed_case,
             **_CHOICES,
             padding=("same", "valid", "short"),
+            channels=(3, 1, 8, 17),
             groups=(1, 2),
             dilation=_DILATIONS,
             output_padding=((0, 0), (1, 0)),

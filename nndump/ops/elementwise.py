@@ -191,9 +191,12 @@ def _unary_case(net: CaseBuilder, shape: Shape, operation: str) -> Port:
 def _binary_case(net: CaseBuilder, shape: Shape, other: str, constant: str, first: bool, **params: Any) -> Port:
     """`other` is how one operand is smaller, and that one is `first` or second."""
     smaller = {"same": shape, "channels": shape[-1:], "one": (1,), "rows": (*shape[:-1], 1), "lower": shape[1:] or (1,)}
-    smaller |= {"itself": shape, "spread channels": (*(1 for _ in shape[1:]), shape[-1])}
-    smaller["each batch"] = (shape[0], *smaller["spread channels"][1:])
+    smaller |= {"itself": shape, "spread channels": (*(1 for _ in shape[1:]), shape[-1]), "scalar": ()}
+    smaller |= {"each batch": (shape[0], *smaller["spread channels"][1:]), "one batch": (1, *shape[1:])}
     shapes = [smaller[other], shape] if first else [shape, smaller[other]]
+    if other == "scalar":  # As converters write one.
+        require(net.kind != "LogicalBinary", "its operands are no constants")
+        constant = "first" if first else "second"
     if net.kind == "LogicalBinary":
         return net.own(*map(net.flags, shapes), **params)
     divides = net.kind == "Division" or params.get("operation") in ("FloorDiv", "FloorMod")
@@ -204,7 +207,18 @@ def _binary_case(net: CaseBuilder, shape: Shape, other: str, constant: str, firs
 
 
 def _binary_cases(**choices: Sequence[Any]) -> Cases:
-    others = ("same", "channels", "one", "rows", "lower", "spread channels", "each batch", "itself")
+    others = (
+        "same",
+        "channels",
+        "one",
+        "rows",
+        "lower",
+        "spread channels",
+        "each batch",
+        "one batch",
+        "itself",
+        "scalar",
+    )
     constants = ("none", "second", "first")
     return cases(_binary_case, shape=RANKS, other=others, constant=constants, first=(False, True), **choices)
 
@@ -231,6 +245,7 @@ def _binary(name: str, rounding: Rounding, operands: Operands, kernel: Kernel, g
     return _pointwise(name, Traits(rounding, operands), kernel, 1, gradient, _binary_cases())
 
 
+_SLOPES = ("channels", "lower", "one", "spread channels", "rows", "same", "scalar")
 _COPY, _MULTIPLIER, _COARSE = Rounding
 _FIXED, _COMMUTATIVE, _ORDERED, _ = Operands
 _PAIR, _SYMMETRIC = Traits(_COARSE, _ORDERED), Traits(_COARSE, _COMMUTATIVE)
@@ -270,7 +285,10 @@ register(
     _binary("Division", _COARSE, _ORDERED, division),
     _binary("Maximum", _COPY, _COMMUTATIVE, _broadcasting(np.maximum)),
     _binary("Minimum", _COPY, _COMMUTATIVE, _broadcasting(np.minimum)),
-    _binary("Prelu", _COARSE, _FIXED, _broadcasting(lambda x, alpha: np.where(x < 0, alpha * x, x))),
+    replace(
+        _binary("Prelu", _COARSE, _FIXED, _broadcasting(lambda x, alpha: np.where(x < 0, alpha * x, x))),
+        cases=cases(_binary_case, shape=RANKS, other=_SLOPES, constant=("second", "none"), first=(False,)),
+    ),
     _pointwise(
         "ElementwiseBinary",
         _PAIR,

@@ -99,13 +99,16 @@ def _matmul_backward(layer: Layer, inputs: Sequence[FloatArray], output: FloatAr
     return [one.mT if turn else one for one, turn in zip(found, turned, strict=True)]
 
 
-def _matmul_case(net: CaseBuilder, batches: tuple[Shape, Shape], inner: int, constant: bool, **params: Any) -> Port:
-    x = net.values((*batches[0], *((inner, 6) if params["transpose_x"] else (6, inner))))
-    y = net.values((*batches[1], *((7, inner) if params["transpose_y"] else (inner, 7))), -1, 1, constant=constant)
+def _matmul_case(net: CaseBuilder, batches: tuple[Shape, Shape], sizes: Shape, constant: bool, **params: Any) -> Port:
+    rows, inner, last = sizes
+    x = net.values((*batches[0], *((inner, rows) if params["transpose_x"] else (rows, inner))))
+    second = (last, inner) if params["transpose_y"] else (inner, last)
+    y = net.values((*batches[1], *second), -1, 1, constant=constant)
     return net.own(x, y, **params, adjoint_x=False, adjoint_y=False)
 
 
 _BATCHES = (((2,), (2,)), ((), ()), ((1, 3), (1, 3)), ((2, 3), (2, 3)), ((3,), ()), ((2, 3), (1, 3)))
+_PRODUCTS = ((6, 5, 7), (8, 16, 8), (3, 19, 17), (1, 12, 9))
 _ROWS = ((1, 19), (3, 19), (1, 64), (1, 6, 19), (2, 3, 16), (1, 2, 3, 5))
 register(
     Op(
@@ -127,7 +130,7 @@ register(
         _matmul_shape,
         _matmul_cost,
         _matmul_backward,
-        cases(_matmul_case, batches=_BATCHES, inner=(5, 16, 19), constant=FLAG, transpose_x=FLAG, transpose_y=FLAG),
+        cases(_matmul_case, batches=_BATCHES, sizes=_PRODUCTS, constant=FLAG, transpose_x=FLAG, transpose_y=FLAG),
         forms=MATMUL,
     ),
 )

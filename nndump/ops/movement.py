@@ -162,9 +162,10 @@ def _pad_case(net: CaseBuilder, shape: Shape, axes: Shape, sides: Shape, mode: s
     return net.own(net.values(shape), padding=padding, mode=mode, value=value * (mode == "Constant"))
 
 
-def _join_case(net: CaseBuilder, shape: Shape, axis: int, parts: int, constant: bool, uneven: int = 0) -> Port:
+def _join_case(net: CaseBuilder, shape: Shape, axis: int, parts: int, constant: str, uneven: int = 0) -> Port:
     grown = np.add(shape, _on_axis(len(shape), axis, uneven, 0)).tolist() if uneven else shape
-    inputs = [net.values(grown if part else shape, constant=constant and part == 1) for part in range(parts)]
+    fixed = {"first": 0, "second": 1, "last": parts - 1}.get(constant)
+    inputs = [net.values(grown if part else shape, constant=part == fixed) for part in range(parts)]
     return net.own(*inputs, axis=range(len(shape) + (net.kind == "Stack"))[axis])
 
 
@@ -187,7 +188,9 @@ def _slice_case(net: CaseBuilder, shape: Shape, start: int) -> Port:
     return net.own(x, net.given(np.array(begin, np.int32)), net.whole(size))
 
 
-def _strided_case(net: CaseBuilder, shape: Shape, stride: int, skipped: int, from_end: bool, **masks: Any) -> Port:
+def _strided_case(
+    net: CaseBuilder, shape: Shape, axes: Shape, stride: int, skipped: int, from_end: bool, **masks: Any
+) -> Port:
     """The signs of the bounds are a choice of their own, or a bug of the stride's sign could be laid to them."""
     spans = [(size, min(skipped, size - 1), size - 1 - (size > 2 + skipped)) for size in shape]
     if stride > 0:
@@ -196,21 +199,23 @@ def _strided_case(net: CaseBuilder, shape: Shape, stride: int, skipped: int, fro
         ]
     else:
         bounds = [(last - size * from_end, first - 1 - size * (from_end or not first)) for size, first, last in spans]
-    begin, end = zip(*bounds, strict=True)
+    chosen = {range(len(shape))[axis] for axis in axes} or range(len(shape))
+    steps = ((*bounds[axis], stride) if axis in chosen else (0, size, 1) for axis, size in enumerate(shape))
+    begin, end, strides = zip(*steps, strict=True)
     masks = {"ellipsis_mask": 0, "new_axis_mask": 0} | masks
-    return net.own(net.values(shape), begin=begin, end=end, stride=(stride,) * len(shape), **masks)
+    return net.own(net.values(shape), begin=begin, end=end, stride=strides, **masks)
 
 
-def _transpose_case(net: CaseBuilder, axes: Shape, batch: int) -> Port:
-    return net.own(net.values((batch, 7, 6, 5, 3)[: len(axes)]), axes=axes)
+def _transpose_case(net: CaseBuilder, axes: Shape, sizes: Shape) -> Port:
+    return net.own(net.values(sizes[: len(axes)]), axes=axes)
 
 
 def _reshape_case(net: CaseBuilder, before: Shape, shape: Shape) -> Port:
     return net.own(net.values(before), shape=shape)
 
 
-def _tile_case(net: CaseBuilder, shape: Shape, axis: int) -> Port:
-    return net.own(net.values(shape), multiples=_on_axis(len(shape), axis, 3, 1))
+def _tile_case(net: CaseBuilder, shape: Shape, axis: int, times: int) -> Port:
+    return net.own(net.values(shape), multiples=_on_axis(len(shape), axis, times, 1))
 
 
 def _transposed(layer: Layer, x: FloatArray) -> FloatArray:
@@ -219,12 +224,13 @@ def _transposed(layer: Layer, x: FloatArray) -> FloatArray:
 
 _AXES = (-1, 1, 0, 2)
 _SHAPES = ((1, 7, 6, 10), (2, 7, 6, 5), (1, 42, 10), (7, 60), (420,), (2, 3, 2, 7, 5))
-_JOINING = cases(_join_case, shape=RANKS, axis=_AXES, parts=(2, 3, 5), constant=(False, True))
+_JOINING = cases(_join_case, shape=RANKS, axis=_AXES, parts=(2, 3, 5), constant=("none", "second", "first", "last"))
 _SLICING = cases(_slice_case, shape=RANKS, start=(1, 0, 2))
 _ORDERS = ((0, 3, 1, 2), (0, 2, 3, 1), (0, 2, 1, 3), (3, 2, 1, 0), (0, 2, 1), (1, 0, 2), (1, 0), (0, 3, 1, 4, 2))
-_TURNING = cases(_transpose_case, axes=_ORDERS, batch=(1, 2))
+_TURNING = cases(_transpose_case, axes=_ORDERS, sizes=((1, 7, 6, 5, 3), (2, 7, 6, 5, 3), (1, 8, 8, 8, 2)))
 _PADS = {"axes": ((1, 2), (-1,), (0,), (1,)), "sides": ((1, 2), (0, 1), (2, 0)), "value": (0.0, 1.5)}
 _MODES = ("Constant", "Reflect", "Symmetric", "Edge", "Wrap")
+_STEPS = {"axes": ((), (1,), (-1,), (1, 2)), "skipped": (1, 0), "from_end": (False, True), "stride": (1, 2, -1)}
 _MASKS = {"begin_mask": (0, 2), "end_mask": (0, 2), "shrink_axis_mask": (0, 2, 1)}
 _JOINS = replace(MOVE, operands=Operands.ORDERED)
 _SIZES = cases(partial(alone, gives=DataType.SIGNED32), shape=RANKS)
@@ -250,7 +256,7 @@ register(
     moving(
         "StridedSlice",
         strided_slice,
-        cases(_strided_case, shape=RANKS, skipped=(1, 0), from_end=(False, True), stride=(1, 2, -1), **_MASKS),
+        cases(_strided_case, shape=RANKS, **_STEPS, **_MASKS),
         forms=STRIDING,
     ),
     moving(
@@ -260,7 +266,7 @@ register(
         traits=LOOK_UP,
         shape=same_shape,
     ),
-    moving("Tile", tile, cases(_tile_case, shape=RANKS, axis=_AXES), forms=TILING),
+    moving("Tile", tile, cases(_tile_case, shape=RANKS, axis=_AXES, times=(3, 2)), forms=TILING),
     moving(
         "ChannelShuffle",
         channel_shuffle,

@@ -77,9 +77,10 @@ def product_cost(layer: Layer, inputs: Sequence[Shape], output: Shape, macs: int
 
 
 def drawn_weights(net: CaseBuilder, shape: Shape, channels: int, bias: bool) -> dict[str, Tensor]:
-    """For a case, of a size that keeps the output near the input's."""
+    """For a case, of a size that keeps the output near the input's. Channels differ in it, so their scales do too."""
     reach = math.sqrt(3 * channels / math.prod(shape))
-    weights = {"weights": net.drawn(shape, -reach, reach)}
+    gains = net.drawn((channels,), 0.4, 1.5).data.reshape(-1 if shape[0] != channels else (-1, *[1] * len(shape[1:])))
+    weights = {"weights": Tensor(net.drawn(shape, -reach, reach).data * gains)}
     return weights | ({"bias": net.drawn((channels,), -net.gain, net.gain)} if bias else {})
 
 

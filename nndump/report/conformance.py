@@ -75,14 +75,18 @@ def headline(result: Conformance) -> str:
 
 def subject_of(bug: Bug, result: Conformance) -> str:
     """`Convolution2d in int8`."""
-    operators = either(bug.operators, "and") if len(bug.operators) <= _MOST_NAMED else some(bug.operators, _MOST_NAMED)
     form = f", as {bug.format}" if len({row.format for row in result.support}) > 1 else ""
-    return f"{operators} in {either(bug.types, 'and')}{form}"
+    if len(bug.operators) <= _MOST_NAMED:
+        return f"{bug.title}{form}"
+    return f"{some(bug.operators, _MOST_NAMED)} in {either(bug.types, 'and')}{form}"
 
 
 def sentence(bug: Bug) -> str:
     """What follows its subject."""
-    return f"{bug.condition}: {bug.evidence.rstrip('.')}."
+    condition = bug.condition
+    if 4 * bug.exceptions > bug.cases:
+        condition = "in some cases" if condition == "always" else f"{condition}, in some cases"
+    return f"{condition}: {bug.evidence.rstrip('.')}."
 
 
 def proof(bug: Bug) -> str:

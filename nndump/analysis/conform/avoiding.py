@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nndump.analysis.conform.facts import PEAK, subject, working_layers
+from nndump.analysis.conform.facts import OF_THE_REQUEST, subject, working_layers
+from nndump.analysis.conform.naming import NAMED, of_the_file
 from nndump.analysis.conform.results import Bug, Hit, Rewrite
 from nndump.analysis.debugging.experiments import Judge, Observed
 from nndump.analysis.debugging.values import expected_outputs, scene
@@ -25,14 +26,17 @@ def bugs_at(graph: Graph, layer: Layer, bugs: Sequence[Bug]) -> tuple[Bug, ...]:
 
 
 def hits_in(editor: Editor, bugs: Sequence[Bug], signature: str | None) -> dict[int, Hit]:
-    """By the position of the operator."""
+    """By the position of the operator. A bug in reading the file is laid to the first."""
     found: dict[int, Hit] = {}
+    of_file, first = of_the_file(editor, bugs), next(iter(editor.operators), None)
     for layer in working_layers(editor.graph):
         position = editor.position_of(layer)
-        if position in editor.operators and position not in found and (own := bugs_at(editor.graph, layer, bugs)):
+        if position not in editor.operators or position in found:
+            continue
+        if own := (*bugs_at(editor.graph, layer, bugs), *(of_file if position == first else ())):
             assert position is not None
             bug = own[0]
-            needs_input = any(test.fact == PEAK for each in bug.conditions for test in each.tests)
+            needs_input = any(test.fact in OF_THE_REQUEST for each in bug.conditions for test in each.tests)
             evidence = f"it meets the condition of {bug.name} ({bug.condition})"
             evidence += f"{', given such an input' * needs_input}: {bug.evidence}"
             ref = LayerRef.of(None, layer)
@@ -50,16 +54,19 @@ def mended(editor: Editor, hits: dict[int, Hit], bugs: Sequence[Bug]) -> Mended 
     graphs, rewrites = dict[int, Graph](), dict[int, Rewrite]()
     for position, hit in hits.items():
         options = [(_meets(each, bugs), each) for each in _replacements(editor, position, hit.bugs)]
-        usable = [(len(met), each) for met, each in options if not met >= {bug.name for bug in hit.bugs}]
+        usable = [(len(met), each) for met, each in options if not met >= {bug.name for bug in hit.bugs if bug.units}]
         if usable:
             _, best = min(usable, key=lambda pair: pair[0])
             graphs |= best.graphs
             rewrites[position] = Rewrite(best.name, best.words)
-    return Mended(editor.replace(graphs), rewrites) if graphs else None
+        elif not hit.bugs[0].units:
+            rewrites[position] = NAMED
+    is_needed = rewrites or of_the_file(editor, bugs)
+    return Mended(editor.replace(graphs), rewrites) if is_needed else None
 
 
 def _replacements(editor: Editor, position: int, bugs: Sequence[Bug]) -> Iterator[Replacement]:
-    for name in dict.fromkeys(rewrite.name for bug in bugs for rewrite in bug.rewrites):
+    for name in dict.fromkeys(rewrite.name for bug in bugs if bug.units for rewrite in bug.rewrites):
         with suppress(CannotEdit):
             yield replacement(editor, position, name)
 

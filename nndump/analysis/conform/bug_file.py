@@ -37,7 +37,7 @@ def bug_json(bug: Bug) -> dict[str, object]:
     return {
         "name": bug.name,
         "format": bug.format,
-        "layer": {"type": bug.units[0].type},
+        "layer": {"type": bug.units[0].type} if bug.units else None,
         "operators": bug.operators,
         "types": bug.types,
         "condition": bug.condition,
@@ -69,7 +69,8 @@ def read_bugs(path: Path) -> BugFile:
     if not isinstance(listed, dict) or listed.get("kind") != KIND:
         raise FormatError(path, f"is not a list of bugs; {way_out}.")
     if type(version := listed.get("schema")) is not int or version != VERSION:
-        raise FormatError(path, f"has schema {version!r}, and this nndump reads {VERSION}; upgrade it.")
+        remedy = "upgrade it" if type(version) is int and version > VERSION else way_out
+        raise FormatError(path, f"has schema {version!r}, and this nndump reads {VERSION}; {remedy}.")
     where = None
     try:
         device, complete = _field(listed, "device", str), _field(listed, "complete", bool)
@@ -113,12 +114,13 @@ def _unit(listed: Any) -> Unit:
 
 def _condition(listed: Any) -> Condition:
     units = frozenset(map(_unit, _field(listed, "units", list)))
-    if not units:
+    tests = tuple(map(_test, _field(listed, "tests", list)))
+    if not units and [test[1:] for test in tests] != [("is", True)]:
         raise ValueError("a condition names no operator")
     for unit in units:
         if unit.type not in OPS:
             raise ValueError(f"this nndump has no operator {unit.type!r}; upgrade it")
-    return Condition(units, tuple(map(_test, _field(listed, "tests", list))))
+    return Condition(units, tests)
 
 
 def _test(listed: Any) -> Test:

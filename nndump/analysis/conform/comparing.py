@@ -15,6 +15,8 @@ def _accounts_for(bug: Bug, trial: Trial) -> bool:
 
 def with_novelty(bug: Bug, earlier: Sequence[Bug], trials: Sequence[Trial]) -> Bug:
     """A bug is also new if it has grown: some case fails that no earlier condition foretold."""
+    if not bug.units:
+        return replace(bug, new=all(old.conditions != bug.conditions for old in earlier))
     own = (trial for trial in trials if trial.failed and _accounts_for(bug, trial))
     return replace(bug, new=any(not any(_accounts_for(old, trial) for old in earlier) for trial in own))
 

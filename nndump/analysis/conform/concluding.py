@@ -6,12 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import combinations
 
+from nndump.analysis.conform.conditions import Condition
 from nndump.analysis.conform.facts import subject, working_layers
 from nndump.analysis.conform.lab import Lab, Status, Trial
 from nndump.analysis.conform.learning import Learner
-from nndump.analysis.conform.recipes import family_of, function_choice
+from nndump.analysis.conform.recipes import choices_of, family_of
 from nndump.analysis.conform.results import Bug, Rewrite
-from nndump.analysis.conform.rules import Rule
+from nndump.analysis.conform.rules import Rule, needed
 from nndump.analysis.debugging.cutting import FailingPiece
 from nndump.analysis.debugging.explaining import explained
 from nndump.analysis.debugging.reducing import Reducer
@@ -63,12 +64,29 @@ def explain(learner: Learner, rule: Rule) -> Explained:
     if not found:
         return Explained(rule, Finding(Cause.UNSTABLE, "it fails in some runs, and not in others"))
     editor, fault = found
-    finding = explained(editor, fault, lab.runner)
-    finding = replace(finding, evidence=finding.evidence.partition("; it shows only when")[0])
-    unreduced = None
+    finding, unreduced = _cause(lab, editor, fault), None
     with suppress(CannotEdit):
         unreduced = Reducer(lab.runner, editor, fault).reproducer(finding)
-    return Explained(rule, finding, _rewrites(learner, rule, editor, fault), unreduced)
+    rewrites, others = _rewrites(learner, rule, editor, fault), _others(learner, rule)
+    # A mistake may be told in one case and not in another.
+    if not is_explained(finding) and others and (found := _failing(lab, others[0], unstable=False, search=True)):
+        finding = second if (second := _cause(lab, *found)).fault else finding
+    return Explained(rule, finding, rewrites, unreduced)
+
+
+def _cause(lab: Lab, editor: Editor, fault: FailingPiece) -> Finding:
+    finding = explained(editor, fault, lab.runner)
+    return replace(finding, evidence=finding.evidence.partition("; it shows only when")[0])
+
+
+def _others(learner: Learner, rule: Rule) -> list[Trial]:
+    """Its plainest wrong cases besides its example, with one of each unit first."""
+    failures = learner.evidence(rule).inside(rule.condition).failures if rule.symptom is Status.WRONG else ()
+    own = (each for each in failures if len(each.subjects) == len(rule.example.subjects))
+    others = [each for each in own if each.recipe.changed != rule.example.recipe.changed]
+    others.sort(key=lambda each: (each.faint, len(each.recipe.changed)))
+    unlike = {each.subjects[0].unit: each for each in reversed(others)}
+    return list(dict.fromkeys([*reversed(unlike.values()), *others]))
 
 
 def _rewrites(learner: Learner, rule: Rule, editor: Editor, fault: FailingPiece) -> tuple[Rewrite, ...]:
@@ -85,19 +103,17 @@ def _rewrites(learner: Learner, rule: Rule, editor: Editor, fault: FailingPiece)
                     return True
         return False
 
-    if search(editor, fault) and rule.symptom is Status.WRONG:
-        others = [each for each in learner.evidence(rule)[0] if rule.covers(each.subjects) and each is not rule.example]
-        others = [each for each in others if len(each.subjects) == len(rule.example.subjects)]
-        unlike = {each.subjects[0].unit.title: each for each in others}
-        for trial in list(dict.fromkeys([*reversed(unlike.values()), *others]))[: _REWRITTEN_CASES - 1]:
+    if search(editor, fault):
+        for trial in _others(learner, rule)[: _REWRITTEN_CASES - 1]:
             if failing := _failing(lab, trial, unstable=rule.unstable, search=False):
                 search(*failing)
     return tuple(dict.fromkeys(found))
 
 
 def shrunk(lab: Lab, bug: Bug, first: Explained) -> Reproducer | None:
-    """Its plainest case, made smaller while it fails and meets the condition."""
-    found = _failing(lab, first.rule.example, unstable=first.rule.unstable, search=False)
+    """Its plainest case, made smaller while it fails and meets the condition. Each crash would take too long."""
+    is_wrong = first.rule.symptom is Status.WRONG
+    found = is_wrong and _failing(lab, first.rule.example, unstable=first.rule.unstable, search=False)
     if not found:
         return None
     reducer = Reducer(lab.runner, *found)
@@ -109,7 +125,8 @@ def shrunk(lab: Lab, bug: Bug, first: Explained) -> Reproducer | None:
         return None
     with suppress(CannotEdit):
         small = reducer.reproducer(first.finding)
-        if small and any(bug.hits(subject(small.graph, layer)) for layer in working_layers(small.graph)):
+        is_whole = small and all(info.size for layer in small.graph for info in layer.outputs)
+        if small and is_whole and any(bug.hits(subject(small.graph, layer)) for layer in working_layers(small.graph)):
             return small
     return None
 
@@ -127,39 +144,46 @@ def grouped(rules: Sequence[Explained]) -> list[list[Explained]]:
 
 
 def _is_one_bug(one: Explained, other: Explained) -> bool:
-    if one.rule.symptom is not other.rule.symptom:
-        return False
+    """They must have a cause or a remedy in common, and their conditions too must point the same way."""
     first, second = one.rule.condition, other.rule.condition
     is_known = is_explained(one.finding) and is_explained(other.finding)
-    same_cause = is_known and _gist(one.finding) == _gist(other.finding)
-    if is_known and one.finding.cause is not other.finding.cause:
+    is_imitated = one.finding.fault and other.finding.fault  # Any other cause only describes the values.
+    if one.rule.symptom is not other.rule.symptom or (is_imitated and one.finding.cause is not other.finding.cause):
         return False
-    dtypes = [{unit.dtype for unit in each.units} for each in (first, second)]
-    is_plain = not (first.tests and (second.tests or _needs(one))) and not (second.tests and _needs(other))
-    if is_plain:  # A type that does not work at all.
-        return dtypes[0] == dtypes[1] and (same_cause or not is_known)
-    families = [{family_of(unit.type) for unit in each.units} for each in (first, second)]
-    is_related = not families[0].isdisjoint(families[1])
-    if set(first.tests) == set(second.tests):
-        return is_related or same_cause or (not is_known and dtypes[0] == dtypes[1])
-    if is_related and _needs(one) == _needs(other) and set(first.tests) & set(second.tests):
+    same_cause = is_known and _gist(one.finding) == _gist(other.finding)
+    same_types = {unit.dtype for unit in first.units} == {unit.dtype for unit in second.units}
+    is_related = not _families(first).isdisjoint(_families(second))
+    by_chance = one.rule.by_chance or other.rule.by_chance  # Then its tests are only a sketch.
+    same_remedy = not set(one.rewrites).isdisjoint(other.rewrites)
+    are_sums = all("extreme" in choices_of(each.rule.example.recipe.type) for each in (one, other))
+    if by_chance and (same_cause or same_remedy) and are_sums:
         return True
-    titles = [{unit.title for unit in each.units} for each in (first, second)]
-    if titles[0].isdisjoint(titles[1]):
-        return is_related and same_cause
-    facts = [{test.fact for test in each.tests} for each in (first, second)]
-    return same_cause or facts[0] == facts[1] or (_needs(one) == _needs(other) and not facts[0].isdisjoint(facts[1]))
+    if set(first.tests) == set(second.tests):
+        is_alike = same_cause or (not is_known and same_types and not by_chance)
+        return is_alike or (is_related and bool(first.tests))
+    same_operator = not {unit.title for unit in first.units}.isdisjoint(unit.title for unit in second.units)
+    same_fact = not {test.fact for test in first.tests}.isdisjoint(test.fact for test in second.tests)
+    if same_operator:
+        return same_cause or (same_remedy and (same_fact or _needs(one) == _needs(other)))
+    return same_fact and (same_cause or (same_remedy and not is_known))
+
+
+def _families(condition: Condition) -> set[object]:
+    return {family_of(unit.type) for unit in condition.units}
 
 
 def _needs(found: Explained) -> set[str]:
     """The choices without which it does not show, but those that only say which kernel runs."""
-    recipe = found.rule.example.recipe
-    return {name for name, _ in recipe.changed} - {"int8_weights", function_choice(recipe.type) or ""}
+    return set(needed(found.rule.example.recipe)) - {"int8_weights"}
 
 
 def _gist(finding: Finding) -> object:
-    """The same for one mistake at other sizes."""
-    return finding.fault.kind if finding.fault else (finding.cause, re.sub(r"[-\d.]+", "", finding.evidence))
+    """The same for one mistake at other sizes, and for one complaint of other operators."""
+    return (
+        finding.fault.kind
+        if finding.fault
+        else (finding.cause, re.sub(r"[-\d.]+|\b[A-Z][A-Z_\d]+\b", "", finding.evidence))
+    )
 
 
 def as_bug(learner: Learner, group: Sequence[Explained], taken: set[str]) -> Bug:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from nndump.analysis.conform.facts import PEAK, Facts, Subject, Unit, Value
+from nndump.analysis.conform.facts import OF_THE_REQUEST, Facts, Subject, Unit, Value
 
 # Each takes a fact's value, or an array of numbers, and the test's.
 RELATIONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -19,6 +19,7 @@ RELATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "no multiple of": lambda value, divisor: value % divisor != 0,
 }
 OF_ANY_VALUE = ("is", "is not", "one of")  # The others need a number.
+SIDES = {"over": (1,), "under": (-1,), "outside": (-1, 1)}  # For each bound, the side on which it holds.
 
 
 class Test(NamedTuple):
@@ -30,7 +31,7 @@ class Test(NamedTuple):
 
     def holds(self, facts: Facts) -> bool:
         if self.fact not in facts:
-            return self.fact == PEAK  # Any model may be given such an input.
+            return self.fact in OF_THE_REQUEST  # Any model may be given such an input.
         if isinstance(facts[self.fact], str) and self.relation not in OF_ANY_VALUE:
             return False
         return bool(RELATIONS[self.relation](facts[self.fact], self.value))
@@ -50,7 +51,7 @@ class Test(NamedTuple):
 
 @dataclass(frozen=True)
 class Condition:
-    """An operator meets it if it is of one of the units, and every test holds."""
+    """An operator meets it if it is of one of the units, and every test holds. One with no units is of a file."""
 
     units: frozenset[Unit]
     tests: tuple[Test, ...] = ()

@@ -6,51 +6,45 @@ from itertools import chain, islice
 from random import Random
 
 from nndump.analysis.conform import varying
-from nndump.analysis.conform.conditions import Condition, Test
+from nndump.analysis.conform.conditions import SIDES, Condition, Test
 from nndump.analysis.conform.facts import Subject, Unit
 from nndump.analysis.conform.lab import Status, Trial
 from nndump.analysis.conform.recipes import Recipe, cases_of
-from nndump.analysis.conform.rules import Rule, Rulebook, needed, sketch
+from nndump.analysis.conform.rules import Evidence, Rule, Rulebook, needed
+from nndump.analysis.conform.sketching import MOST_WORK, sketch, work
 
 _ROUNDS = 8
 _POOL = 50  # Cases that are built for each round. Of all that have not run, the most telling do.
-_WITNESSES = 3  # A test that rests on no more passes than these is in doubt.
+_WITNESSES = 3  # Failing cases, in each of which a test is broken by one change, to see that it then passes.
 _CLOSE = 0.04  # A real number's boundary is found to within this share.
-_SIDES = {"over": (1,), "under": (-1,), "outside": (1, -1)}  # Of each bound, on which the failures are.
 
 
 class Confirmer:
     def __init__(self, book: Rulebook, rule: Rule, random: Random) -> None:
         self.book, self.rule, self.random = book, rule, random
+        self._most_work = max(MOST_WORK, 4 * work(rule.example.subjects[0].facts))
         self._pool: dict[Recipe, Subject] = {}
 
     def confirm(self, first: Sequence[Recipe] = ()) -> None:
-        """Until its condition foretells how two rounds of fresh cases end. The `first` round is chosen among those."""
+        """Until its condition foretells how fresh cases end. The `first` round is chosen among those."""
         book, rule = self.book, self.rule
-        fit, is_borne_out = book.fit(rule), rule.confirmed is not None or not rule.example.recipe.changed
+        fit, is_calm = book.fit(rule), rule.borne_out
         for _ in range(_ROUNDS):
             if rule.runs_left <= 0:
                 break
-            before = rule.condition
+            before = _facts(rule.condition)
             self._stock(first or self._near())
             inside = 2 if rule.symptom is not Status.WRONG else 8 if first else 5
             recipes, facts = list(self._pool), [each.facts for each in self._pool.values()]
-            self._run(recipes[index] for index in fit.telling(facts, inside, 10 if first else 6))
+            self._run(recipes[index] for index in fit.telling(facts, inside, 8 if first else 5))
             fit = book.fit(rule)
-            if _facts(rule.condition) == _facts(before):
-                self._challenge()
-                fit = book.fit(rule)
-            if not first and _facts(rule.condition) == _facts(before):
-                bounded = rule.condition
-                for test in () if rule.by_chance else bounded.tests:
-                    self._bisect(test)
-                fit = book.fit(rule)
-                if _facts(rule.condition) == _facts(bounded) and self._is_well_founded():
-                    if is_borne_out:
-                        break
-                    is_borne_out = True
-            first = ()
-        rule.confirmed = rule.condition
+            for step in () if first else (self._challenge,) if rule.by_chance else (self._challenge, self._bisect):
+                if _facts(rule.condition) == before and step():
+                    fit = book.fit(rule)
+            rule.borne_out = _facts(rule.condition) == before
+            if rule.borne_out and is_calm:
+                break
+            is_calm, first = is_calm or rule.borne_out, ()
 
     def _run(self, recipes: Iterable[Recipe]) -> list[Trial]:
         fresh = [each for each in dict.fromkeys(recipes) if each not in self.book.lab.done]
@@ -67,27 +61,32 @@ class Confirmer:
         self._pool |= {recipe: own for recipe in recipes if (own := self._open(recipe))}
 
     def _open(self, recipe: Recipe) -> Subject | None:
-        """Its operator, if the case has yet to run, is of the rule's units, and meets no other rule."""
-        subjects = () if recipe in self.book.lab.done else sketch(recipe)
-        if not subjects or subjects[0].unit not in self.rule.condition.units:
+        """Its operator, if the case has yet to run, is of the rule's units, and nothing would hide how it ends."""
+        rule, is_wrong = self.rule, self.rule.symptom is Status.WRONG
+        if recipe in self.book.lab.done:
             return None
-        others = (each for each in self.book.rules if each is not self.rule)
-        hiding = (each for each in others if each.symptom is not Status.WRONG or self.rule.symptom is Status.WRONG)
+        subjects, faint = sketch(recipe)
+        if not subjects or work(subjects[0].facts) > self._most_work or subjects[0].unit not in rule.condition.units:
+            return None
+        if is_wrong and faint > rule.example.faint:
+            return None
+        hiding = (
+            each for each in self.book.rules if each is not rule and (is_wrong or each.symptom is not Status.WRONG)
+        )
         return None if any(each.covers(subjects) for each in hiding) else subjects[0]
 
     def _near(self) -> Iterator[Recipe]:
         """Changes to the cases that meet it, to passes that nearly do, and to a few failures that it leaves out."""
         rule, random = self.rule, self.random
-        failures, passes = self.book.evidence(rule)
-        tests, example = rule.condition.tests, rule.example.recipe
+        found, tests, example = self.book.evidence(rule), rule.condition.tests, rule.example.recipe
         names = needed(example) or list(cases_of(example.type).choices)
-        close = [each for each in passes if sum(not test.holds(each.subjects[0].facts) for test in tests) <= 1]
+        close = [each for each in found.passes if sum(not test.holds(each.subjects[0].facts) for test in tests) <= 1]
         by_unit: dict[Unit, list[Trial]] = {}
-        for trial in (each for each in failures if rule.covers(each.subjects) or each is rule.example):
+        for trial in (rule.example, *found.inside(rule.condition).failures):
             by_unit.setdefault(trial.subjects[0].unit, []).append(trial)
         for index in range(_POOL):
             inside = random.choice(random.choice(list(by_unit.values()))).recipe
-            other = random.choice(failures if index % 10 == 0 else close or failures).recipe
+            other = random.choice(found.failures if index % 10 == 0 else close or found.failures).recipe
             if index % 5 == 0:
                 yield varying.mutated(other, random)
             elif index % 5 == 1:
@@ -97,83 +96,111 @@ class Confirmer:
             else:
                 yield varying.focused(random.choice((inside, inside, other)), names, random)
 
-    def _witnesses(self, test: Test) -> list[Trial]:
-        """The passes that only this test keeps out."""
-        rest, passes = _without(self.rule.condition, test), self.book.evidence(self.rule)[1]
-        return [each for each in passes if rest.is_met_by(each.subjects[0]) and not test.holds(each.subjects[0].facts)]
-
-    def _is_well_founded(self) -> bool:
-        return self.rule.by_chance or all(len(self._witnesses(each)) >= 2 for each in self.rule.condition.tests)
-
-    def _challenge(self) -> None:
-        """A fault may not show on some values, and a test may fit by accident."""
-        rule = self.rule
-        if rule.by_chance:
-            return
-        doubted = [each for each in self.book.evidence(rule)[1] if rule.covers(each.subjects)][:_WITNESSES]
+    def _challenge(self) -> bool:
+        """A test may fit by accident. So cases that fail are changed in one choice alone, and whether any ran."""
+        rule, random = self.rule, self.random
+        found = self.book.evidence(rule)
+        inside, wanted = found.inside(rule.condition), list[Recipe]()
         for test in rule.condition.tests:
-            if len(witnesses := self._witnesses(test)) <= _WITNESSES:
-                doubted += witnesses
-        if rule.symptom is Status.WRONG:
-            self._run(replace(each.recipe, seed=seed) for each in doubted for seed in (1001, 1002))
+            if self._is_new(_fact(test)):
+                rest = _without(rule.condition, test)
+                witnesses = [each for each in found.inside(rest).passes if each not in inside.passes]
+                for base in (rule.example, *random.sample(inside.failures, min(len(inside.failures), _WITNESSES - 1))):
+                    broken = self._breaking(test, base, random.sample(witnesses, min(len(witnesses), _WITNESSES)))
+                    wanted += islice((each for each in broken if each not in wanted), 1)
+        for passed in [each for each in inside.clear if not rule.by_chance and self._is_new(each)][
+            :2
+        ]:  # What of it keeps the fault away?
+            wanted += islice(filter(self._open, varying.towards(rule.example.recipe, passed.recipe)), 4)
         example = rule.example.recipe
-        for name in needed(example):  # Cases that meet it without a choice that its example needs.
-            changed = varying.one_change(example.without(name), self.random)
-            others = [each for each in changed if each == each.without(name)]
-            tried = self.random.sample(others, min(len(others), _POOL // 4 if rule.symptom is Status.WRONG else _POOL))
-            self._run(islice((each for each in tried if (own := self._open(each)) and rule.covers([own])), 2))
+        for name in filter(
+            self._is_new, needed(example)
+        ):  # Cases that meet it without a choice that its example needs.
+            others = [each for each in varying.one_change(example.without(name), random) if each == each.without(name)]
+            tried = random.sample(others, min(len(others), _POOL // 4 if rule.symptom is Status.WRONG else _POOL))
+            wanted += islice((each for each in tried if (own := self._open(each)) and rule.covers([own])), 2)
+        return bool(self._run(wanted))
 
-    def _bisect(self, test: Test) -> None:
-        """Between the nearest failure and the nearest pass on the two sides of each of its bounds."""
-        for sign in _SIDES.get(test.relation, ()):
-            for _ in range(10):
-                if not self._run(islice(self._halfway(test, sign), 1)):
-                    break
+    def _is_new(self, doubt: object) -> bool:
+        is_new = doubt not in self.rule.challenged
+        self.rule.challenged.add(doubt)
+        return is_new
 
-    def _halfway(self, test: Test, sign: int) -> Iterator[Recipe]:
-        rest = _without(self.rule.condition, test)
+    def _breaking(self, test: Test, base: Trial, witnesses: Sequence[Trial]) -> Iterator[Recipe]:
+        """Changes to a failing case after which only this test keeps it out, as it does those passes."""
+        rest, now = _without(self.rule.condition, test), base.subjects[0].facts.get(test.fact)
+        for witness in witnesses:
+            changed, goal = varying.towards(base.recipe, witness.recipe), witness.subjects[0].facts.get(test.fact)
+            if isinstance(now, int | float) and isinstance(goal, int | float) and not isinstance(now, bool):
+                changed = chain(varying.aimed(base.recipe, now, goal), changed)
+            for recipe in changed:
+                if (own := self._open(recipe)) and rest.is_met_by(own) and not test.holds(own.facts):
+                    yield recipe
 
-        def value(own: Subject) -> float:
-            return sign * float(own.facts[test.fact])
+    def _bisect(self) -> bool:
+        """Between the nearest pass and the nearest failure on the two sides of each bound. Says whether any ran."""
+        before, condition = len(self.book.lab.done), self.rule.condition
+        for test in (each for each in condition.tests if each.relation in SIDES):
+            rest = _without(condition, test)
+            found = self.book.evidence(self.rule).inside(rest)
+            for sign in SIDES[test.relation]:
+                ends = _ends(found, test, sign)
+                while ends and (ran := self._run(islice(self._halfway(rest, test.fact, *ends), 1))):
+                    if ran[0].status not in (Status.PASSED, self.rule.symptom):
+                        break
+                    ends = (ends[0], ran[0]) if ran[0].failed else (ran[0], ends[1])
+        return len(self.book.lab.done) > before
 
-        failures, passes = (
-            [each for each in some if rest.is_met_by(each.subjects[0]) and test.fact in each.subjects[0].facts]
-            for some in self.book.evidence(self.rule)
-        )
-        outside = [each for each in passes if not test.holds(each.subjects[0].facts)]
-        low = max((value(each.subjects[0]) for each in outside), default=None)
-        beyond = [each for each in failures if low is not None and value(each.subjects[0]) > low]
-        if low is None or not beyond:
+    def _halfway(self, rest: Condition, fact: str, passed: Trial, failed: Trial) -> Iterator[Recipe]:
+        low, high = sorted(_number(each, fact) for each in (passed, failed))
+        if _is_closed(low, high, isinstance(failed.subjects[0].facts[fact], int)):
             return
-        beyond.sort(key=lambda each: (value(each.subjects[0]), len(each.recipe.changed)))
-        high = value(beyond[0].subjects[0])
-        if _is_closed(low, high, isinstance(beyond[0].subjects[0].facts[test.fact], int)):
-            return
-        middle, passed = (low + high) / 2, max(outside, key=lambda each: value(each.subjects[0]))
-        starts = dict.fromkeys((self.rule.example, beyond[0], passed))
+        middle = (low + high) / 2
         aimed = (
-            varying.aimed(each.recipe, sign * value(each.subjects[0]), sign * target)
+            varying.aimed(each.recipe, _number(each, fact), target)
             for target in (middle, (low + middle) / 2, (middle + high) / 2)
-            for each in starts
-            if test.fact in each.subjects[0].facts
+            for each in dict.fromkeys((self.rule.example, failed, passed))
+            if fact in each.subjects[0].facts
         )
-        found = {}
-        for recipe in chain(varying.between(beyond[0].recipe, passed.recipe, 0.5), *aimed):
+        near = {}
+        for recipe in chain(varying.between(failed.recipe, passed.recipe, 0.5), *aimed):
             own = self._open(recipe)
-            if own and rest.is_met_by(own) and test.fact in own.facts and low < value(own) < high:
-                found[recipe] = abs(value(own) - middle)
-                if found[recipe] <= (high - low) / 4:
+            if own and rest.is_met_by(own) and fact in own.facts and low < float(own.facts[fact]) < high:
+                near[recipe] = abs(float(own.facts[fact]) - middle)
+                if near[recipe] <= (high - low) / 4:
                     break
-        yield from sorted(found, key=found.__getitem__)
+        yield from sorted(near, key=near.__getitem__)
+
+
+def _number(trial: Trial, fact: str) -> float:
+    return float(trial.subjects[0].facts[fact])
+
+
+def _ends(found: Evidence, test: Test, sign: int) -> tuple[Trial, Trial] | None:
+    """The pass and the failure that are nearest to a bound."""
+
+    def place(trial: Trial) -> tuple[float, int]:
+        return sign * _number(trial, test.fact), len(trial.recipe.changed)
+
+    passes = (each for each in found.clear if test.fact in each.subjects[0].facts)
+    passed = max((each for each in passes if not test.holds(each.subjects[0].facts)), key=place, default=None)
+    failures = (each for each in found.failures if test.fact in each.subjects[0].facts)
+    beyond = (each for each in failures if passed and place(each)[0] > place(passed)[0])
+    failed = min(beyond, key=place, default=None)
+    return (passed, failed) if passed and failed else None
 
 
 def _without(condition: Condition, test: Test) -> Condition:
     return replace(condition, tests=tuple(each for each in condition.tests if each != test))
 
 
-def _facts(condition: Condition) -> set[tuple[str, object]]:
+def _fact(test: Test) -> object:
     """The same while only its bounds move."""
-    return {(fact, own if own in _SIDES else (own, value)) for fact, own, value in condition.tests}
+    return test[:2] if test.relation in SIDES else test
+
+
+def _facts(condition: Condition) -> set[object]:
+    return set(map(_fact, condition.tests))
 
 
 def _is_closed(low: float, high: float, is_whole: bool) -> bool:

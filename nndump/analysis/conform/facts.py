@@ -20,7 +20,7 @@ Value = bool | int | float | str
 Facts = Mapping[str, Value]
 _Found = Iterator[tuple[str, Value]]
 
-PEAK = "largest input value"  # Known of a case, and not of a model.
+PEAK, SATURATION = OF_THE_REQUEST = ("largest input value", "saturating output")  # Known of a case, and not of a model.
 NO_SOURCE, NO_READER = "the model's input", "the model's output"
 
 _NO_OPERATORS = ("Input", "Output", "Constant", "Variable", "Assign")
@@ -56,7 +56,7 @@ def is_fact(name: str) -> bool:
 
 def working_layers(graph: Graph) -> list[Layer]:
     """Fused activations are a part of the layers before them."""
-    return [layer for layer in graph if layer.type not in _NO_OPERATORS and not _is_fused(graph, layer)]
+    return [layer for layer in graph if layer.type not in _NO_OPERATORS and not is_fused(graph, layer)]
 
 
 def unit_of(graph: Graph, layer: Layer) -> Unit:
@@ -70,13 +70,14 @@ def unit_of(graph: Graph, layer: Layer) -> Unit:
 
 def subject(graph: Graph, layer: Layer) -> Subject:
     infos = [graph.info(port) for port in layer.inputs]
-    last = next((each for each in graph.consumers(layer.id) if _is_fused(graph, each)), layer)
+    last = next((each for each in graph.consumers(layer.id) if is_fused(graph, each)), layer)
     found = (
         *_parameters(layer, infos),
         *_weights(layer, infos),
         *_window(layer, infos),
         *_activation(layer, last),
         *_operands(graph, layer),
+        *_broadcasting(graph, layer),
         *_whole_numbers(graph, layer),
         *_tensor("output", last.outputs[0], layer),
         *_ratios(layer, infos, last.outputs[0]),
@@ -89,7 +90,7 @@ def _is_real(info: TensorInfo) -> bool:
     return bool(info.quantization or (info.dtype and info.dtype.is_float))
 
 
-def _is_fused(graph: Graph, layer: Layer) -> bool:
+def is_fused(graph: Graph, layer: Layer) -> bool:
     if layer.type != "Activation" or not layer.operator:
         return False
     return graph[layer.inputs[0].layer].operator == layer.operator
@@ -120,8 +121,11 @@ def _tensor(role: str, info: TensorInfo, layer: Layer) -> _Found:
     if info.known_shape is not None:
         shape = _shape(info)
         yield f"{role} rank", len(shape)
-        yield from ((f"{role} {name}", size) for name, size in zip(_axis_names(len(shape), layer), shape, strict=True))
+        sizes = dict(zip(_axis_names(len(shape), layer), shape, strict=True))
+        yield from ((f"{role} {name}", size) for name, size in sizes.items())
         yield f"{role} elements", math.prod(shape)
+        if len(shape) == 4:
+            yield f"{role} pixels", sizes["height"] * sizes["width"]
         if shape and role == "constant":  # A backend may take the first axis for a batch, whatever the rank.
             yield f"{role} first axis", shape[0]
         if len(shape) > 1 and role == _ORDINALS[0]:  # Names follow the rank, and a kernel may go by position.
@@ -138,6 +142,8 @@ def _operands(graph: Graph, layer: Layer) -> _Found:
     if len(infos) > 1:
         yield "inputs", len(infos)
         yield "constant operand", bool(constants)
+        if len(infos) > 2 or not traits(layer).elementwise:
+            yield "constant last operand", _is_constant(graph, layer.inputs[-1])
         yield "repeated operand", len(set(layer.inputs)) < len(infos)
         yield "unlike shapes", len(set(map(_shape, infos))) > 1
         yield "unlike ranks", len({len(_shape(info)) for info in infos}) > 1
@@ -159,6 +165,25 @@ def _operands(graph: Graph, layer: Layer) -> _Found:
     if infos and len(shape := _shape(infos[0])) >= 4:
         by_name = dict(zip(_axis_names(len(shape), layer), shape, strict=True))
         yield "input height less width", by_name["height"] - by_name["width"]
+        yield "input height less channels", by_name["height"] - by_name["channels"]
+
+
+def _broadcasting(graph: Graph, layer: Layer) -> _Found:
+    """Whichever operand is the smaller."""
+    output = _shape(layer.outputs[0])
+    if layer.type == "BatchMatMul":
+        stacks = [math.prod(_shape(graph.info(port))[:-2]) for port in layer.inputs[:2]]
+        yield from ((f"{role} matrices", count) for role, count in zip(_ORDINALS, stacks, strict=False))
+    if len(layer.inputs) < 2 or not traits(layer).elementwise or not output:
+        return
+    shapes = {port: _shape(graph.info(port)) for port in layer.inputs}
+    varying = [shape for port, shape in shapes.items() if not _is_constant(graph, port)]
+    yield "fewest values", min(map(math.prod, shapes.values()))
+    yield "broadcast varying operand", any(math.prod(shape) < math.prod(output) for shape in varying)
+    yield "unlike varying ranks", len(set(map(len, varying))) > 1
+    spread = [((1,) * len(output) + shape)[-len(output) :] for shape in shapes.values()]
+    for axis, name in enumerate(_axis_names(len(output), layer)):
+        yield f"broadcast along {name}", any(shape[axis] < output[axis] for shape in spread)
 
 
 def _whole_numbers(graph: Graph, layer: Layer) -> _Found:
@@ -185,6 +210,7 @@ def _ratios(layer: Layer, infos: Sequence[TensorInfo], output: TensorInfo) -> _F
         for name in ("channels", "height", "width"):
             if old.get(name) and name in new and len(before) == len(after) and before != after:
                 yield f"growth of {name}", _rounded(new[name] / old[name])
+                yield f"fractional growth of {name}", bool(new[name] % old[name])
 
 
 def _activation(layer: Layer, last: Layer) -> _Found:
@@ -236,6 +262,7 @@ def _window(layer: Layer, infos: Sequence[TensorInfo]) -> _Found:
         yield "overlapping windows", any(step < span for step, span in zip(stride, reach, strict=True))
         yield "unread border", any(left % step for left, step in zip(room, stride, strict=True))
         yield "window over the whole image", not any(room)
+        yield "dilated kernel", tuple(reach) != tuple(kernel)
     except IMPOSSIBLE:  # Its shapes are not all known.
         return
 
@@ -289,6 +316,7 @@ def _sequence(name: str, value: tuple[Any, ...], shape: tuple[int, ...], layer: 
     elif numbers.shape == (4,) and name == "padding":
         yield name, int(numbers.max())
         yield "uneven padding", bool((numbers[::2] != numbers[1::2]).any())
+        yield from (("padding before", int(numbers[::2].max())), ("padding after", int(numbers[1::2].max())))
         yield from ((f"{name} {side}", int(size)) for side, size in zip(_SIDES, numbers, strict=True))
     else:
         yield name, int(numbers.max())
@@ -312,7 +340,7 @@ def _sequence(name: str, value: tuple[Any, ...], shape: tuple[int, ...], layer: 
 def _neighbours(graph: Graph, layer: Layer, last: Layer) -> _Found:
     """A backend may fuse an operator with the one before it or after it."""
     sources = [graph[port.layer] for port in layer.inputs if not _is_constant(graph, port)]
-    sources = [graph[each.inputs[0].layer] if _is_fused(graph, each) else each for each in sources]
+    sources = [graph[each.inputs[0].layer] if is_fused(graph, each) else each for each in sources]
     source = next((each for each in sources if each.type not in _NO_OPERATORS), None)
     yield "source", source.type if source else NO_SOURCE
     if source:
@@ -322,3 +350,8 @@ def _neighbours(graph: Graph, layer: Layer, last: Layer) -> _Found:
     yield "reader", readers[0].type if len(readers) == 1 else "several" if readers else NO_READER
     if len(readers) == 1:
         yield "reader's function", kind_of(readers[0])
+    ports = [
+        {port for each in some for port in each.inputs if port.layer == last.id} for some in (readers, graph.outputs)
+    ]
+    if not ports[0].isdisjoint(ports[1]):  # No condition should rest on the lack of it.
+        yield "output that is also read", True

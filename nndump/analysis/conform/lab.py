@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nndump.analysis import thresholds
-from nndump.analysis.conform.facts import PEAK, Subject, Unit, subject, working_layers
+from nndump.analysis.conform.facts import Subject, Unit, working_layers
 from nndump.analysis.conform.recipes import Invalid, Recipe, built, sketched
+from nndump.analysis.conform.sketching import CLEAR, Sketch
 from nndump.analysis.debugging.experiments import DeviceRunner, Judge, Misshapen, Observed, Outcome
-from nndump.analysis.debugging.values import alike, expected_outputs, magnitude
+from nndump.analysis.debugging.values import alike, replayed
 from nndump.core import Graph, Layer, NndumpError, Port, Tensor
 from nndump.core.graph import Operator
 from nndump.devices import Hang, Refusal, RunError, SetupError, Where
@@ -25,7 +26,7 @@ from nndump.devices.base import read_model
 from nndump.devices.borrowing import lacking
 from nndump.formats.editor import CannotEdit
 from nndump.formats.models import Format
-from nndump.ops import GraphBuilder, traits
+from nndump.ops import OPS, GraphBuilder, traits
 from nndump.ops.cases import Case
 from nndump.replay.state import has_state
 
@@ -33,7 +34,6 @@ COMMON = ("Convolution2d", "Addition")
 PACK = 24  # Cases in one model, on a device where that saves time.
 _SLOW_RUN = 0.1  # Seconds.
 _FREE = ("Constant", "Reshape", "Cast")  # A format may add these to an operator.
-_FAINT_VALUES, _FAINT_STEPS, _FAINT_SHARE = 6, 24, 0.8  # Distinct values; their range; the share of the two commonest.
 _CRASH_COST = 7  # In runs. The device must start again.
 _CLEAR_SHARE = 0.05  # Where rounding can explain a larger error than this, it could hide a fault too.
 _SLOW_END, _SLOW_END_COST = 0.5, 40  # A crash that takes so many seconds counts as so many runs.
@@ -51,6 +51,7 @@ class Status(StrEnum):
 
 
 FAILURES = (Status.WRONG, Status.CRASHED, Status.HUNG)
+NOT_TAKEN = (Status.DECLINED, Status.ON_CPU)
 _SYMPTOMS: dict[type, Status] = {Hang: Status.HUNG, Misshapen: Status.WRONG}
 
 
@@ -62,7 +63,9 @@ class Made(NamedTuple):
     model: bytes
     graph: Graph
     layer: Layer
-    subjects: tuple[Subject, ...]  # Its own operator's, and then those of the others.
+    subjects: tuple[Subject, ...]
+    faint: int
+    expected: Sequence[Tensor]  # By replay.
     by_reference: Sequence[Tensor]  # Empty if the format's reference is not installed.
 
 
@@ -71,35 +74,11 @@ class Trial:
     recipe: Recipe
     status: Status
     subjects: tuple[Subject, ...] = ()
-    telling: bool = True  # False if all of its output values are equal, so that most faults would not show.
-    faint: bool = False  # Its output has few values, a narrow spread or a flat channel, so some faults would not show.
-
-    @classmethod
-    def of(cls, made: Made, status: Status) -> "Trial":
-        varies = (each.data.min() != each.data.max() for each in made.by_reference)
-        outputs = zip(made.by_reference, made.graph.bound_infos("Output"), strict=False)
-        is_faint = bool(made.by_reference) and all(_is_faint(Tensor(each.data, info)) for each, info in outputs)
-        facts = made.subjects[0].facts
-        takes_no_step = "stride" in facts and 1 in (facts.get("output height"), facts.get("output width"))
-        is_faint |= takes_no_step
-        return cls(made.recipe, status, made.subjects, not made.by_reference or any(varies), is_faint)
+    faint: int = CLEAR
 
     @property
     def failed(self) -> bool:
         return self.status in FAILURES
-
-
-def _is_faint(output: Tensor) -> bool:
-    if not output.info.step and not output.dtype.is_float:
-        return False
-    counts = np.unique(output.data, return_counts=True)[1]
-    rows = output.data.reshape(-1, output.shape[-1] if output.shape else 1)
-    if len(rows) > 1 and (rows == rows[0]).all(axis=0).any():
-        return True
-    is_narrow = output.info.step and int(output.data.max()) - int(output.data.min()) < _FAINT_STEPS
-    return (
-        len(counts) < _FAINT_VALUES or bool(is_narrow) or np.sort(counts)[-2:].sum() > _FAINT_SHARE * output.data.size
-    )
 
 
 class Spent(Exception):
@@ -129,12 +108,6 @@ class RationedRunner(DeviceRunner):
         return outcome
 
 
-def subjects_of(graph: Graph, own: Layer, inputs: Sequence[Tensor]) -> tuple[Subject, ...]:
-    peak = max((magnitude(each) for each in inputs if each.dtype.is_float), default=None)
-    found = (subject(graph, each) for each in (own, *(each for each in working_layers(graph) if each is not own)))
-    return tuple(each._replace(facts={**each.facts, PEAK: peak}) if peak else each for each in found)
-
-
 class Lab:
     """For one format. `journal` has the statuses of an earlier run that was cut short, and gains the new ones."""
 
@@ -161,7 +134,11 @@ class Lab:
             outputs = self.runner.reference.run(path, case.inputs).outputs if self.runner.reference else ()
         except RunError as error:
             raise Invalid(str(error)) from error
-        return Made(recipe, case, model, graph, layer, subjects_of(graph, layer, case.inputs), outputs)
+        values, ports = replayed(graph, case.inputs), [each.inputs[0] for each in graph.outputs]
+        if not values.keys() >= set(ports):
+            raise Invalid("replay cannot run it")
+        expected = [values[port] for port in ports]
+        return Made(recipe, case, model, graph, layer, *Sketch.of(graph, layer, values), expected, outputs)
 
     def has_type(self, dtype: str) -> bool:
         """Whether the format computes in it. A runtime may copy values of a type that no converter writes."""
@@ -188,6 +165,8 @@ class Lab:
         before, after = (sum(layer.type not in _FREE for layer in each) for each in (case.graph, graph))
         if len(same) <= alike_before or after > before or lacking(graph) or any(layer.unread for layer in graph):
             raise Invalid("the format has no such operator")
+        if any(name in case.graph[own].params and name not in same[alike_before].params for name in OPS[kind].rare):
+            raise Invalid("the format has no such parameter")
         return model, path, graph, same[alike_before]
 
     def saved(self, model: bytes) -> Path:
@@ -252,15 +231,15 @@ class Lab:
 
     def _recalled(self, made: Made) -> bool:
         if status := self._journal.get(self._key(made.recipe)):
-            self._enter(Trial.of(made, Status(status)))
+            self._enter(made, Status(status))
         return bool(status)
 
-    def _enter(self, trial: Trial) -> None:
-        self.done[trial.recipe] = trial
+    def _enter(self, made: Made, status: Status) -> None:
+        self.done[made.recipe] = trial = Trial(made.recipe, status, made.subjects, made.faint)
         self.by_unit[trial.subjects[0].unit].append(trial)
 
     def _keep(self, made: Made, status: Status) -> None:
-        self._enter(Trial.of(made, status))
+        self._enter(made, status)
         self._journal[self._key(made.recipe)] = status
 
     def _settle(self, some: Sequence[Made]) -> None:
@@ -319,7 +298,7 @@ class Lab:
             return Status.DECLINED
         if outcome.placement.fell_back:
             return Status.ON_CPU
-        expected = expected_outputs(made.graph, made.source.inputs)
+        expected = made.expected
         if outcome.error:
             failure = _SYMPTOMS.get(type(outcome.error), Status.CRASHED)
             if failure is not Status.WRONG:

@@ -1,8 +1,8 @@
 """Reduces a failure to a rule: changes one thing at a time on the device, and sees which other units share it."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from random import Random
 
 from nndump.analysis.conform import varying
@@ -12,16 +12,16 @@ from nndump.analysis.conform.facts import Unit, working_layers
 from nndump.analysis.conform.lab import Lab, Status, Trial
 from nndump.analysis.conform.planning import nearest
 from nndump.analysis.conform.recipes import Recipe, choices_of, family_of, function_choice
-from nndump.analysis.conform.rules import Rule, Rulebook, needed, sketch
+from nndump.analysis.conform.rules import Rule, Rulebook, needed
+from nndump.analysis.conform.sketching import sketch
 from nndump.ops import OPS
 
 _REPEATS = 3
-# The runs that confirm the first rule of a family of operators, its second, and so on. Later ones rest on those cases.
-_RUNS = (130, 130, 100, 80, 60, 60, 40, 40, 30, 30, 20, 20)
+# The runs that confirm the first rule of an operator, its second, and so on. Later ones rest on those cases.
+_RUNS = (100, 80, 60, 50, 40, 30, 20, 20)
 _PROBES = 4  # Cases that must all fail before a unit is taken never to work.
-_MOST_KIN = 4
-_LUCK = 2  # The most passes for each failure that a rule may take in, if its bug depends on the values.
 _BROKEN_SHARE = 0.15  # Of the units of a type. If so many fail in their plainest cases, the type is at fault.
+_STRETCH = 0.7  # How much longer a rule may grow to take in one more failure.
 
 
 class Learner(Rulebook):
@@ -29,29 +29,21 @@ class Learner(Rulebook):
         """`plain` has the plainest case of each unit that the device runs."""
         super().__init__(lab)
         self._plain, self._seed = plain, seed
-        self._learnt: list[object] = []  # The family of each rule, also of those that were dropped since.
+        self._learnt: list[Rule] = []  # Also those that were dropped since.
+        self._taken_in: set[Trial] = set()  # If one of these is left out again, it gets a rule of its own.
+        self._settled: dict[Rule, tuple[Condition, int]] = {}  # With the number of its units' cases at the time.
 
-    def learn(self, *, among: Collection[str] | None = None, fatal_only: bool = False) -> None:
+    def learn(self, among: Collection[str] | None = None, *, fatal_only: bool = False) -> None:
         """From the failures of these operators, or of all."""
 
         def is_wanted(trial: Trial) -> bool:
             return (among is None or trial.recipe.type in among) and not (fatal_only and trial.status is Status.WRONG)
 
-        for is_last in (False, False, True):
-            while trial := next(filter(is_wanted, self.unexplained()), None):
-                known = len(self.rules)
+        while True:
+            if trial := next(filter(is_wanted, self.unexplained()), None):
                 self._learn_from(trial)
-                if len(self.rules) > known:
-                    self._drop_redundant(is_wanted)
-            self._drop_redundant(is_wanted)
-            revised = [not is_last and is_wanted(rule.example) and self._revisit(rule) for rule in self.rules]
-            if not any(revised):
+            elif fatal_only or not any(self._revisit(rule) for rule in self.rules):
                 return
-
-    def _drop_redundant(self, is_wanted: Callable[[Trial], bool]) -> None:
-        for rule in sorted(self.rules, key=lambda rule: -len(rule.condition.tests)):
-            if is_wanted(rule.example) and self._is_redundant(rule):
-                self.rules.remove(rule)
 
     def learn_broken_types(self) -> None:
         """Before their other cases are planned, since those would all fail too."""
@@ -62,152 +54,148 @@ class Learner(Rulebook):
     def never_works(self, unit: Unit) -> bool:
         return any(unit in rule.condition.units and not rule.condition.tests for rule in self.rules)
 
-    def unmasked(self, recipes: Iterable[Recipe]) -> Iterator[Recipe]:
-        """A case that a known bug spoilt has tested none of its other choices. These keep them, and avoid that bug."""
-        for trial in filter(None, map(self.lab.done.get, recipes)):
-            for rule in self.rules if trial.status is Status.WRONG else ():
-                if rule.symptom is Status.WRONG and rule.covers(trial.subjects):
-                    yield from (trial.recipe.without(name) for name in needed(rule.example.recipe))
-
-    def _is_redundant(self, rule: Rule) -> bool:
-        own = (each for each in self.lab.done.values() if each.status is rule.symptom and rule.covers(each.subjects))
-        return all(self.is_explained(trial, but=rule) for trial in own)
+    def unmasked(self, recipe: Recipe) -> Recipe | None:
+        """A case that a known bug spoils tests none of its other choices. This keeps them, and avoids that bug."""
+        rule, trial = self.meeting(recipe, self.rules), self.lab.done.get(recipe)
+        if not rule or (trial and not trial.failed):
+            return recipe
+        # A unit may have joined on one case, and no rule should keep away all that could refute it.
+        own = sketch(recipe).subjects[0]
+        known = sum(rule.covers(each.subjects[:1]) for each in self.lab.by_unit[own.unit])
+        if not trial and rule.symptom is Status.WRONG and rule.covers([own]) and known < 2:
+            return recipe
+        plainer = (recipe.without(name) for name in (*needed(rule.example.recipe), "source", "reader"))
+        passes = (each for each in self.lab.by_unit[rule.example.subjects[0].unit] if each.status is Status.PASSED)
+        nearer = (each for passed in passes for each in varying.towards(recipe, passed.recipe))
+        others = chain(plainer, islice(nearer, 2 * _PROBES))
+        return next((each for each in others if sketch(each).subjects and not self.meeting(each, self.rules)), None)
 
     def _fails_like(self, trial: Trial, other: Trial) -> bool:
         return other.status is trial.status and not self.is_explained(other)
 
     def _learn_from(self, trial: Trial) -> None:
-        if self._joined_by(trial) or self._widened_to(trial):
+        if self._takes_in(trial):
             return
-        earlier = self._learnt.count(family_of(trial.recipe.type))
         example = self._reduced(trial)
-        if example is not trial and (self._joined_by(example) or self._widened_to(example)):
+        if example is not trial and self._takes_in(example):
             return
         if alone := self._failing_neighbour(example):
             self._learn_from(alone)
             return
-        repeats = self._repeats(example)
+        repeats, unit = self._repeats(example), example.subjects[0].unit
         if not any(repeats):
             example.status = Status.UNDECIDED
-            self.lab.runner.note(f"a case of {example.subjects[0].unit.title} failed once, and never again.")
+            self.lab.runner.note(f"a case of {unit.title} failed once, and never again.")
             return
-        by_chance = self._depends_on_values(example)
-        if self._loosened_to(example, by_chance=by_chance) or self._merged_with_kin(example):
-            return
-        rule = Rule(example, Condition(frozenset({example.subjects[0].unit})), not all(repeats), by_chance)
-        rule.runs_left = sum(_RUNS[earlier : earlier + 1]) // (2 if by_chance else 1)
-        self._learnt.append(family_of(example.recipe.type))
+        earlier = sum(any(each[:2] == unit[:2] for each in rule.condition.units) for rule in self._learnt)
+        rule = Rule(example, Condition(frozenset({unit})), not all(repeats), self._depends_on_values(example))
+        rule.runs_left = sum(_RUNS[earlier : earlier + 1])
+        for other in self.run(self._in_other_types(example.recipe)):  # So that no test rests on a fact of one type.
+            if self._fails_like(example, other):
+                _add(rule, other.subjects[0].unit)
         confirmer = self._confirmer(rule)
-        self._spread(rule, self._in_other_types(example.recipe), checked=False)
         confirmer.confirm(varying.one_change(example.recipe, confirmer.random))
-        retyped = self._spread_to_other_types(rule)
-        if self._spread_to_siblings(rule) or retyped:
+        if self._spread(rule):
             self._confirmer(rule).confirm()
+        self._learnt.append(rule)
         self.rules.append(rule)
+        self._settle(rule)
 
     def _confirmer(self, rule: Rule) -> Confirmer:
         return Confirmer(self, rule, Random(f"{self._seed} {rule.example.recipe} {rule.runs_left}"))
 
-    def _joined_by(self, trial: Trial) -> bool:
-        """Whether a rule of related units holds for this one too."""
-        unit, facts = trial.subjects[0]
-        for rule in self.rules:
-            condition = rule.condition
-            if rule.symptom is not trial.status or not all(test.holds(facts) for test in condition.tests):
-                continue
-            is_related = any(family_of(each.type) is family_of(unit.type) for each in condition.units)
-            is_alike = {each.dtype for each in condition.units} == {unit.dtype}
-            is_same_end = trial.status is not Status.WRONG and bool(condition.tests)  # Each further crash takes long.
-            if not is_related and not (is_alike and (is_same_end or (not condition.tests and self._is_broken(trial)))):
-                continue
-            if not condition.tests and not self._tally(rule, unit)[1]:
-                random = Random(f"{self._seed} {unit}")
-                self.run(varying.mutated(trial.recipe, random).without("source", "reader") for _ in range(_PROBES))
-            failures, passes = self._tally(rule, unit)
-            if passes <= failures if rule.by_chance else 4 * passes <= failures:
-                rule.condition = replace(condition, units=condition.units | {unit})
+    def _kin(self, trial: Trial) -> list[Rule]:
+        """The rules of related operators that end alike."""
+        family, alike = family_of(trial.recipe.type), (rule for rule in self.rules if rule.symptom is trial.status)
+        return [rule for rule in alike if any(family_of(unit.type) is family for unit in rule.condition.units)]
+
+    def _takes_in(self, trial: Trial) -> bool:
+        """Whether a rule holds for its unit too, or was only a little too narrow."""
+        if trial in self._taken_in:
+            return False
+        self._taken_in.add(trial)
+        (unit, facts), kin = trial.subjects[0], self._kin(trial)
+        for rule in (each for each in self.rules if each.symptom is trial.status):
+            if all(test.holds(facts) for test in rule.condition.tests) and (
+                rule in kin or self._is_of_type(rule, trial)
+            ):
+                if not rule.condition.tests and not self.evidence(rule, units=[unit]).clear:
+                    random = Random(f"{self._seed} {unit}")
+                    self.run(varying.mutated(trial.recipe, random).without("source", "reader") for _ in range(_PROBES))
+                if self._holds_for(rule, unit):
+                    _add(rule, unit)
+                    return True
+        wider = [(*self.covering([rule], [trial]), rule) for rule in kin if unit in rule.condition.units]
+        for condition, growth, rule in sorted(wider, key=lambda each: each[1])[:1]:
+            if growth <= _STRETCH:
+                rule.condition = condition
                 return True
         return False
+
+    def _is_of_type(self, rule: Rule, trial: Trial) -> bool:
+        """Whether the rule may be of a data type, whatever the operator. Each further crash would take long."""
+        if {unit.dtype for unit in rule.condition.units} != {trial.subjects[0].unit.dtype}:
+            return False
+        return trial.status is not Status.WRONG if rule.condition.tests else self._is_broken(trial)
 
     def _is_broken(self, like: Trial) -> bool:
         dtype = like.subjects[0].unit.dtype
         own = [each.status is like.status for each in self._plain if each.subjects[0].unit.dtype == dtype]
         return sum(own) >= max(_PROBES, _BROKEN_SHARE * len(own))
 
-    def _tally(self, rule: Rule, unit: Unit) -> list[int]:
-        """How many of the unit's failures meet its tests, and how many of its passes."""
-        own = replace(rule, condition=replace(rule.condition, units=frozenset({unit})))
-        failures, passes = self.evidence(own)
-        clear = [each for each in passes if not each.faint or rule.symptom is not Status.WRONG]
-        return [sum(own.condition.is_met_by(each.subjects[0]) for each in some) for some in (failures, clear)]
+    def _holds_for(self, rule: Rule, unit: Unit) -> bool:
+        """Whether those of a unit's cases that meet its tests fail, about as often as its own do."""
+        own = self.evidence(rule).inside(rule.condition)
+        theirs = self.evidence(rule, units=[unit]).inside(replace(rule.condition, units=frozenset({unit})))
+        odds = 1.5 * own.passed / max(len(own.failures), 1) + 0.2 * (rule.symptom is Status.WRONG)
+        return bool(theirs.failures) and theirs.passed <= odds * len(theirs.failures)
 
-    def _widened_to(self, trial: Trial) -> bool:
-        """Whether a rule that was too narrow now takes it in."""
-        for rule in self.rules:
-            if rule.symptom is trial.status and trial.subjects[0].unit in rule.condition.units:
-                before, covered = (
-                    rule.condition,
-                    [each for each in self.evidence(rule)[0] if rule.covers(each.subjects)],
-                )
-                self.fit(rule, trial)
-                is_simple = len(rule.condition.tests) <= len(before.tests)
-                if is_simple and all(rule.covers(each.subjects) for each in (trial, *covered)):
-                    return True
-                rule.condition = before
-        return False
+    def _settle(self, rule: Rule) -> None:
+        """It loses the tests that too few cases bear out, and becomes one with each rule with which that is shorter."""
+        self._shorten(rule)
+        while shorter := [(*found, pair) for pair in self._pairs(rule) if (found := self.covering(pair))[1] < 0]:
+            condition, _, (rule, later) = min(shorter, key=lambda each: each[1])
+            rule.condition, rule.runs_left = condition, max(rule.runs_left, later.runs_left)
+            rule.by_chance |= later.by_chance
+            self.rules.remove(later)
+        self._settled[rule] = self._state(rule)
+        for other in self._kin(rule.example):
+            if other is not rule and self._is_redundant(other):
+                self.rules.remove(other)
+        for pair in self._pairs(rule):  # It may have taken failures for which the other one was stretched.
+            self._shorten(pair[pair[0] is rule])
 
-    def _depends_on_values(self, trial: Trial) -> bool:
-        if trial.status is not Status.WRONG:
-            return False
-        others = (self.lab.trials([replace(trial.recipe, seed=trial.recipe.seed + k)]) for k in range(1, _PROBES + 1))
-        return sum(each.status is Status.PASSED for (each,) in others) > 1
+    def _shorten(self, rule: Rule) -> None:
+        condition, growth = self.covering([rule])
+        if growth < -1e-3 or (rule.by_chance and growth < _STRETCH):
+            rule.condition = condition
 
-    def _loosened_to(self, trial: Trial, *, by_chance: bool) -> bool:
-        """A rule for each corner of such a bug would still miss some. So the nearest loses some of its tests."""
-        unit, facts = trial.subjects[0]
-        near = [rule for rule in self.rules if rule.symptom is trial.status and unit in rule.condition.units]
-        if not by_chance:
-            near = [rule for rule in near if rule.by_chance and needed(rule.example.recipe) == needed(trial.recipe)]
-        for rule in sorted(near, key=lambda rule: not rule.by_chance):
-            loose = replace(rule.condition, tests=tuple(test for test in rule.condition.tests if test.holds(facts)))
-            failures, passes = (sum(loose.is_met_by(each.subjects[0]) for each in some) for some in self.evidence(rule))
-            if (loose.tests or rule.by_chance) and passes <= _LUCK * failures:
-                rule.condition, rule.by_chance = loose, True
-                return True
-        return False
+    def _pairs(self, rule: Rule) -> list[list[Rule]]:
+        """With each rule that shares an operator with it, the earlier first."""
+        titles = {unit[:2] for unit in rule.condition.units}
+        near = (each for each in self._kin(rule.example) if any(unit[:2] in titles for unit in each.condition.units))
+        return [sorted((rule, other), key=self.rules.index) for other in near if other is not rule]
 
-    def _merged_with_kin(self, trial: Trial) -> bool:
-        """Rule upon rule for the same choices means that no fact tells the bug. They become one, with exceptions."""
-        unit, own = trial.subjects[0].unit, set(needed(trial.recipe))
-        near = (rule for rule in self.rules if rule.symptom is trial.status and unit in rule.condition.units)
-        kin = [rule for rule in near if set(needed(rule.example.recipe)) <= own]
-        # Rules of many operators are seldom of one bug, and what they have in common would accuse nearly every model.
-        if len(kin) < _MOST_KIN or any(each.type != unit.type for rule in kin for each in rule.condition.units):
-            return False
-        first, *others = kin
-        units = first.condition.units.union(*(rule.condition.units for rule in others))
-        alike = (each for one in units for each in self.lab.by_unit[one] if each.status is trial.status)
-        covered = [trial, *(each for each in alike if any(rule.covers(each.subjects[:1]) for rule in kin))]
-        self.rules = [rule for rule in self.rules if rule not in others]
-        first.condition, first.by_chance = replace(first.condition, units=units), True
-        self.fit(first, trial)
-        kept = (test for test in first.condition.tests if all(test.holds(each.subjects[0].facts) for each in covered))
-        first.condition = replace(first.condition, tests=tuple(kept))
-        return True
+    def _is_redundant(self, rule: Rule) -> bool:
+        others = [each for each in self.rules if each is not rule and each.symptom is rule.symptom]
+        own = (rule.example, *self.evidence(rule).inside(rule.condition).failures)
+        return all(any(each.covers(trial.subjects) for each in others) for trial in own)
+
+    def _state(self, rule: Rule) -> tuple[Condition, int]:
+        return rule.condition, len(self.evidence(rule).inside(rule.condition).clear)
 
     def _revisit(self, rule: Rule) -> bool:
-        """Cases that ran after it was confirmed may have changed it, or show it to be too wide."""
-        before = rule.condition
-        failures, passes = self.evidence(rule)
-        if rule.by_chance or (not before.tests and len(before.units) > _PROBES and 4 * len(passes) <= len(failures)):
+        """If it was stretched since it was settled, or later cases show it to be too wide."""
+        if not rule.condition.tests and len(rule.condition.units) > _PROBES:
             return False  # Of a type that does not work, a few cases of some one operator may.
-        self.fit(rule)  # Later rules may have taken some of its failures.
-        is_doubted = any(before.is_met_by(each.subjects[0]) for each in self.evidence(rule)[1])
-        if is_doubted or not rule.confirmed or rule.confirmed.tests != rule.condition.tests:
+        (condition, exceptions), (before, known) = self._state(rule), self._settled[rule]
+        if condition.tests == before.tests and exceptions <= known:
+            return False
+        if rule.runs_left > 0 and known < _PROBES:
+            rule.runs_left -= 1
             self._confirmer(rule).confirm()
-        if rule.runs_left <= 0 and len(rule.condition.tests) >= len(before.tests) and not is_doubted:
-            rule.condition = before
-        return rule.condition != before
+        self._settle(rule)
+        return True
 
     def _reduced(self, trial: Trial) -> Trial:
         """With each choice put back to its plainest while it still fails."""
@@ -246,52 +234,51 @@ class Learner(Rulebook):
             seen.append(self.lab.status(made, self.lab.run(made, patient=True), in_full=True) is trial.status)
         return seen
 
+    def _depends_on_values(self, trial: Trial) -> bool:
+        seeds = range(trial.recipe.seed + 1, trial.recipe.seed + _PROBES) if trial.status is Status.WRONG else ()
+        others = self.run(replace(trial.recipe, seed=seed) for seed in seeds)
+        return any(each.status is Status.PASSED and each.faint <= trial.faint for each in others)
+
     def _in_other_types(self, recipe: Recipe) -> list[Recipe]:
         dtypes = (each.recipe.dtype for each in self._plain if each.recipe.type == recipe.type)
         return [recipe.of(dtype=dtype) for dtype in dict.fromkeys(dtypes) if dtype != recipe.dtype]
 
-    def _spread(self, rule: Rule, recipes: Iterable[Recipe], *, checked: bool) -> list[Trial]:
-        """To the units of those cases that fail too. If `checked`, their other cases must bear the tests out."""
-        joined = []
-        for trial in self.run(recipes):
-            if self._fails_like(rule.example, trial) and trial.subjects[0].unit not in rule.condition.units:
-                unit, facts = trial.subjects[0]
-                failures, passes = self._tally(rule, unit)
-                if not checked or (all(test.holds(facts) for test in rule.condition.tests) and 4 * passes <= failures):
-                    rule.condition = replace(rule.condition, units=rule.condition.units | {unit})
-                    joined.append(trial)
-        return joined
-
-    def _spread_to_other_types(self, rule: Rule) -> bool:
-        """Its example may be one on which the fault does not show in another type."""
+    def _spread(self, rule: Rule) -> bool:
+        """To its operator's other types, and then to related operators in its types. Says whether any joined."""
         before, own = rule.condition.units, rule.example.subjects[0].unit
-        inside = [each for each in self.evidence(rule)[0] if rule.covers(each.subjects[:1])]
-        for unit in (each.subjects[0].unit for each in self._plain) if rule.symptom is Status.WRONG else ():
-            if unit._replace(dtype=own.dtype) == own and unit not in before:
-                condition = replace(rule.condition, units=frozenset({unit}))
-                tried = self.lab.by_unit[unit]
-                recipes = (each.recipe.of(dtype=unit.dtype) for each in sorted(inside, key=lambda each: each.faint))
-                met = (each for each in recipes if any(map(condition.is_met_by, sketch(each)[:1])))
-                for recipe in islice(met, 2 * _PROBES):
-                    clear = [each for each in tried if not each.faint and condition.is_met_by(each.subjects[0])]
-                    if len(clear) >= 2 or self._spread(rule, [recipe], checked=True):
-                        break
+        failures = self.evidence(rule).inside(rule.condition).failures
+        failures = sorted(failures, key=lambda each: (each.faint, len(each.recipe.changed)))
+        for is_own in (True, False):
+            dtypes = {unit.dtype for unit in rule.condition.units}
+            for plain in self._plain:
+                unit = plain.subjects[0].unit
+                is_sibling = family_of(unit.type) is family_of(own.type) and unit.dtype in dtypes
+                if unit not in rule.condition.units and (unit[:2] == own[:2] if is_own else is_sibling):
+                    wanted = 3 if unit.type == own.type and rule.symptom is Status.WRONG else 1
+                    self._probe(rule, unit, (_ported(each.recipe, plain.recipe) for each in failures), wanted)
         return rule.condition.units != before
 
-    def _spread_to_siblings(self, rule: Rule) -> bool:
-        example = rule.example.recipe
-        dtypes, taken = {unit.dtype for unit in rule.condition.units}, set(rule.condition.units)
-        recipes = []
-        for plain in self._plain:
-            unit, name = plain.subjects[0].unit, function_choice(plain.recipe.type)
-            if family_of(unit.type) is family_of(example.type) and unit not in taken and unit.dtype in dtypes:
-                chosen = dict(example.without(function_choice(example.type) or "").changed)
-                recipe = replace(plain.recipe, seed=example.seed).but(**chosen)
-                if self._may_join(rule, unit, recipe if not name else recipe.but(**{name: plain.recipe[name]})):
-                    recipes.append(recipe)
-        return bool(self._spread(rule, recipes, checked=True))
+    def _probe(self, rule: Rule, unit: Unit, recipes: Iterable[Recipe], passes: int) -> None:
+        """Until the unit joins, or has so many passes that meet the tests."""
+        condition = replace(rule.condition, units=frozenset({unit}))
+        sketches = ((each, sketch(each)) for each in islice(recipes, 2 * _PROBES))
+        met = (each for each, own in sketches if own.subjects and condition.is_met_by(own.subjects[0]))
+        for _ in range(passes + 1):
+            theirs = self.evidence(rule, units=[unit]).inside(condition)
+            if theirs.failures or theirs.passed >= passes or not self.run(islice(met, 1)):
+                break
+        if self._holds_for(rule, unit):
+            _add(rule, unit)
 
-    def _may_join(self, rule: Rule, unit: Unit, recipe: Recipe) -> bool:
-        failures, passes = self._tally(rule, unit)
-        own = replace(rule.condition, units=frozenset({unit}))
-        return passes <= failures and any(map(own.is_met_by, sketch(recipe)))
+
+def _add(rule: Rule, unit: Unit) -> None:
+    rule.condition = replace(rule.condition, units=rule.condition.units | {unit})
+
+
+def _ported(recipe: Recipe, plain: Recipe) -> Recipe:
+    """To the unit of a plainest case."""
+    same_function = (
+        recipe.type == plain.type and sketch(recipe).subjects[0].unit[:2] == sketch(plain).subjects[0].unit[:2]
+    )
+    chosen = recipe.changed if same_function else recipe.without(function_choice(recipe.type) or "").changed
+    return replace(plain, seed=recipe.seed).but(**dict(chosen))

@@ -1,14 +1,16 @@
 """Which cases to run: every pair of an operator's choices, then odd sizes and scales, then the pairs that fuse."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import combinations, product
+from itertools import combinations, cycle, product
 from random import Random
 from typing import Any
 
 from nndump.analysis.conform import varying
-from nndump.analysis.conform.facts import PEAK, Facts, subject
+from nndump.analysis.conform.facts import Facts, subject
+from nndump.analysis.conform.lab import NOT_TAKEN, Trial
 from nndump.analysis.conform.recipes import (
     FUSED,
     MOST_ELEMENTS,
@@ -22,6 +24,7 @@ from nndump.analysis.conform.recipes import (
     is_fusing,
     sketched,
 )
+from nndump.analysis.conform.sketching import MOST_WORK, sketch, work
 from nndump.core import Graph, Layer
 from nndump.ops import OPS, kind_of, traits
 
@@ -30,7 +33,9 @@ _Pair = tuple[tuple[str, Any], tuple[str, Any]]
 _DTYPE = "dtype of the case"
 _GENERAL_SHARE = 0.25  # Of the cases, in which a general choice is not its plainest.
 # Cases of each unit beyond the pairwise ones, for each of its operator's listed values.
-_MORE, _MORE_WITH_WEIGHTS = 0.4, 1.2
+_MORE, _MORE_WITH_WINDOWS = 0.33, 1.0
+_REFUSALS = 4  # Of a choice that no case was taken with, after which no more have it.
+_DRAWS = 4  # For each of those, of which the one that is least like the others runs.
 
 
 def plainest(kind: str, dtypes: Sequence[str]) -> list[Recipe]:
@@ -44,12 +49,18 @@ def plainest(kind: str, dtypes: Sequence[str]) -> list[Recipe]:
     return [recipe.of(dtype=dtype) for dtype in dtypes for recipe in by_function.values()]
 
 
+def _comes_first(kind: str) -> bool:
+    """Whether it is of the operators that drivers have the most kernels for, and fuse others into."""
+    return bool(OPS[kind].traits.weight_axes) or OPS[kind].traits.windowed
+
+
 class Planner:
     """For one operator. `plain` has a recipe for each function and type that is worth testing."""
 
     def __init__(self, plain: Sequence[Recipe], can_write: Callable[[Recipe], bool], seed: int) -> None:
         self.plain, self.kind, self._can_write = plain, plain[0].type, can_write
         self._random = Random(f"{seed} {self.kind}")
+        self._triples: set[object] = set()  # Of choices, that some case has.
         self._function = function_choice(self.kind)
         self._units = set(map(self._unit, plain))
         listed = choices_of(self.kind)
@@ -79,7 +90,10 @@ class Planner:
     def alone(self, effort: float) -> list[Recipe]:
         found = list(self._pairwise())
         spread = sum(len(values) - 1 for name, values in self._own.items() if name != self._function)
-        more = effort * (spread + 2) * (_MORE_WITH_WEIGHTS if OPS[self.kind].traits.weight_axes else _MORE)
+        more = effort * (spread + 2) * (_MORE_WITH_WINDOWS if _comes_first(self.kind) else _MORE)
+        if not is_fusing(self.kind):  # Its functions share most of their code.
+            more /= math.sqrt(len({unit and unit[0] for unit in self._units}))
+        self._triples = {triple for recipe in found for triple in self._triples_of(recipe)}
         for recipe in self.plain:
             found += filter(None, (self._odd(recipe) for _ in range(round(more))))
         return list(dict.fromkeys(found))
@@ -87,19 +101,33 @@ class Planner:
     def in_pairs(self, effort: float) -> list[Recipe]:
         """Each neighbour in each type. Other operators than those that backends fuse get one at random."""
         pairs = [(name, value) for name, values in NEIGHBOURS.items() for value in values[1:]]
-        record, found = OPS[self.kind].traits, []
-        is_first = bool(record.weight_axes) or record.windowed
-        count = effort * (len(pairs) if is_first else len(pairs) / 4 if is_fusing(self.kind) else 0.5)
+        found = []
+        count = effort * (len(pairs) if _comes_first(self.kind) else len(pairs) / 4 if is_fusing(self.kind) else 0.5)
         for recipe in self.plain:
             for name, value in (self._random.sample(pairs, len(pairs)) * 9)[: int(count + self._random.random())]:
                 paired = recipe.but(**{name: value})
                 found.append(self._dressed(paired, self._own, 0.25) or paired)
         return found
 
+    def _one_at_a_time(self) -> Iterator[Recipe]:
+        """Most models make the plainest choices, and pairs seldom leave all but one so. In 8 bits, if it has them."""
+        in_8_bits = [each for each in self.plain if each.dtype.endswith("int8")] or self.plain
+        functions: dict[object, list[Recipe]] = {}
+        for plain in in_8_bits:
+            functions.setdefault(is_fusing(self.kind) and plain.changed, []).append(plain)
+        names = [name for name in self._own if name not in (self._function, "shape")]
+        changes = [{name: value} for name in names for value in self._own[name][1:]]
+        for own in functions.values():
+            yield from filter(self._unit, [one.but(**change) for one, change in zip(cycle(own), changes)])
+
     def _pairwise(self) -> Iterator[Recipe]:
         factors = {_DTYPE: list(dict.fromkeys(each.dtype for each in self.plain)), **self._own}
         items = [[(name, value) for value in values] for name, values in factors.items()]
         left = dict.fromkeys(pair for one, other in combinations(items, 2) for pair in product(one, other))
+        for recipe in self._one_at_a_time():
+            yield recipe
+            for covered in combinations(((_DTYPE, recipe.dtype), *_chosen(recipe, self._own)), 2):
+                left.pop(covered, None)
         while left:
             pair = self._random.choice(list(left))
             for row in self._rows(pair, items, left):
@@ -122,33 +150,69 @@ class Planner:
                     shuffled = self._random.sample(own, len(own))
                     gains = [sum((a, b) in left or (b, a) in left for b in row.items()) for a in shuffled]
                     best = shuffled[gains.index(max(gains))]
-                    row.update([own[0] if self._random.random() < plain_share else best])
+                    is_plain = self._random.random() < (plain_share if max(gains) else max(plain_share, 0.5))
+                    row.update([own[0] if is_plain else best])
             yield row
 
     def _dressed(self, recipe: Recipe, own: dict[str, list[Any]], share: float) -> Recipe | None:
         """With some general choices, and this share of its `own`, at random."""
+        return next(filter(self._unit, (self._drawn(recipe, own, share) for _ in range(_DRAWS))), None)
+
+    def _drawn(self, recipe: Recipe, own: dict[str, list[Any]], share: float) -> Recipe:
         random = self._random
-        for _ in range(4):
-            chosen = {name: random.choice(some) for name, some in own.items() if random.random() < share}
-            chosen.pop(self._function or "", None)
-            general = (each for each in self._general.items() if random.random() < _GENERAL_SHARE)
-            dressed = recipe.but(**chosen, **{name: random.choice(values[1:]) for name, values in general})
-            if self._unit(dressed):
-                return dressed
-        return None
+        chosen = {name: random.choice(some) for name, some in own.items() if random.random() < share}
+        chosen.pop(self._function or "", None)
+        if random.random() > 2 * _GENERAL_SHARE:  # A clamp hides many faults.
+            chosen.pop("fused", None)
+        general = (each for each in self._general.items() if random.random() < _GENERAL_SHARE)
+        return recipe.but(**chosen, **{name: random.choice(values[1:]) for name, values in general})
+
+    def _triples_of(self, recipe: Recipe) -> set[object]:
+        chosen = [(_DTYPE, recipe.dtype == "float32"), *((name, recipe[name]) for name in self._own)]
+        return set(combinations(chosen, 3))
 
     def _odd(self, plain: Recipe) -> Recipe | None:
-        """Sizes and parameters beyond the listed ones."""
-        for _ in range(4):
-            recipe = self._dressed(plain, self._own, 0.8) or plain
+        """Choices of which many threes are new, and then sizes and parameters beyond the listed ones."""
+        for _ in range(2 * _DRAWS):
+            drawn = (self._drawn(plain, self._own, 0.8) for _ in range(_DRAWS))
+            recipe = max(drawn, key=lambda each: len(self._triples_of(each) - self._triples))
+            self._triples |= self._triples_of(recipe)  # Also if they do not go together, or they would be drawn again.
             listed = [knob for knob in varying.knobs(recipe) if knob[0] in self._own]
             sizes = [knob for knob in listed if varying.is_size(recipe, knob)]
             for some, count in ((sizes, self._random.choice((1, 1, 2))), (listed, self._random.choice((0, 0, 1)))):
                 for knob in self._random.sample(some, min(count, len(some))):
                     recipe = varying.turned(recipe, knob, self._random, far=True)
-            if self._unit(recipe):
+            if self._unit(recipe) and all(work(each.facts) <= MOST_WORK for each in sketch(recipe).subjects[:1]):
                 return recipe
         return None
+
+
+def within_support(recipe: Recipe, tried: Sequence[Trial]) -> Recipe:
+    """A case that is declined tests nothing. So each choice that always was gives way to one that was taken.
+
+    `tried` are the cases of its operator so far.
+    """
+    listed = [name for name in choices_of(recipe.type) if name not in (function_choice(recipe.type), *NEIGHBOURS)]
+    refused = [
+        _chosen(each.recipe, listed) for each in tried if each.status in NOT_TAKEN and not each.recipe.has_neighbour
+    ]
+    if len(refused) < _REFUSALS:
+        return recipe
+    taken = [each.recipe for each in tried if each.status not in NOT_TAKEN]
+    cleared = {choice for each in taken for choice in _chosen(each, listed)}
+    # Each refusal is laid to one choice only, the commonest, or the others would be blamed for its company.
+    while taken and (counts := Counter(each for case in refused for each in case if each not in cleared)):
+        (name, value), count = counts.most_common(1)[0]
+        if count < _REFUSALS:
+            break
+        refused = [case for case in refused if (name, value) not in case]
+        if recipe[name] == value:
+            recipe = recipe.but(**{name: Random(str(recipe)).choice(taken)[name]})
+    return recipe
+
+
+def _chosen(recipe: Recipe, names: Iterable[str]) -> list[tuple[str, Any]]:
+    return [(name, recipe[name]) for name in names]
 
 
 def nearest(graph: Graph, layer: Layer, dtype: str) -> Recipe:
@@ -198,7 +262,7 @@ def _distance(recipe: Recipe, wanted: Facts) -> float:
     total = 0.0
     for name, value in wanted.items():
         given = facts.get(name)
-        if given is None or isinstance(value, bool | str) or isinstance(given, str) or name == PEAK:
+        if given is None or isinstance(value, bool | str) or isinstance(given, str):
             total += given != value
         elif given != value:
             total += abs(given - value) / (abs(given) + abs(value)) * (0.2 if isinstance(value, float) else 1) + 0.05

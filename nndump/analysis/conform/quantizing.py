@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from nndump.analysis.conform.facts import is_fused
 from nndump.core import DataType, FloatArray, Graph, Layer, Port, Quantization, Tensor, TensorInfo
 from nndump.ops import moves_only, traits
 from nndump.ops.base import require
@@ -70,9 +71,9 @@ def _sharing_scales(graph: Graph, scheme: Scheme) -> list[list[Port]]:
     ports = (Port(layer.id, slot) for layer in graph for slot in range(len(layer.outputs)))
     groups = {port: [port] for port in ports if graph.info(port).dtype is DataType.FLOAT32}
     for layer in graph:
-        is_fused = bool(layer.inputs and layer.operator and graph[layer.inputs[0].layer].operator == layer.operator)
         is_clamp = traits(layer).elementwise and len(layer.inputs) == 1  # It can rescale.
-        if is_fused or traits(layer).keeps_scale or (moves_only(layer) and not is_clamp and scheme.shared_scales):
+        is_move = moves_only(layer) and not is_clamp and scheme.shared_scales
+        if is_move or is_fused(graph, layer) or traits(layer).keeps_scale:
             own = (*layer.inputs, *(Port(layer.id, slot) for slot in range(len(layer.outputs))))
             joined = sorted({each for port in own for each in groups.get(port, ())})
             groups |= dict.fromkeys(joined, joined)
@@ -96,6 +97,10 @@ def _quantization(
     below = max(0.0, *(-float(values[port].min()) for port in group))
     above = max(_LEAST_RANGE, *(float(values[port].max()) for port in group))
     gain = 1.0 if is_given else scheme.output_range
+    # A backend that fuses two operators keeps more of what lies between them, so nothing there may saturate.
+    readers = (each for port in group for each in graph.consumers(port.layer))
+    if not is_given and any(each.type != "Output" and not is_fused(graph, each) for each in readers):
+        gain, zero = max(gain, 1.0), zero or 0.5 * bool(below)
     if is_symmetric:
         return Quantization.per_tensor(float(np.float32(gain * max(below, above) / highest)))
     require(0 <= zero < 1, "its zero point is outside its type")

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from nndump.analysis.conform.quantizing import TYPES, Scheme, quantized, with_int8_weights
-from nndump.core import DataType, Graph, NndumpError, Port, Tensor, TensorInfo
+from nndump.core import DataType, FloatArray, Graph, NndumpError, Port, Tensor, TensorInfo
 from nndump.core.graph import Operator
 from nndump.ops import OPS, Operands, Rounding, UnsupportedLayer, traits
 from nndump.ops.base import IMPOSSIBLE, require
 from nndump.ops.cases import Case, CaseBuilder, Cases
+from nndump.ops.record import one_term
 from nndump.ops.weighted import drawn_weights
 from nndump.ops.windows import NO_PADDING
 from nndump.replay.executor import input_ports, replay
@@ -32,12 +33,14 @@ _ACTIVATIONS = {
     "Sigmoid": {"function": "Sigmoid", "a": 0.0, "b": 0.0},
 }
 _WITH_CONSTANTS = ("Addition", "Multiplication", "Subtraction")
+_SHOWN = "Multiplication, and the model"  # Both read the output.
 # The first of each is the plainest.
 VALUES: Choices = {"magnitude": (1.0, 12.0, 0.0625), "other_magnitude": (1.0, 0.1, 6.0)}
 FUSED: Choices = {"fused": ("none", "ReLu", "ReLu6", "ReLu1")}
+SUMS: Choices = {"extreme": (False, True)}  # Most values lie near the ends of their range.
 NEIGHBOURS: Choices = {
     "source": ("none", "Pad", "Pad channels", *_WITH_CONSTANTS, "Convolution2d", "ReLu"),
-    "reader": ("none", *_WITH_CONSTANTS, "ReLu", "ReLu6", "Sigmoid"),
+    "reader": ("none", *_WITH_CONSTANTS, "ReLu", "ReLu6", "Sigmoid", _SHOWN),
 }
 SCALES: Choices = {
     "input_zero": (0.3, 0.5, 0.0, 0.8),
@@ -46,7 +49,7 @@ SCALES: Choices = {
     "shared_scales": (True, False),
 }
 WEIGHTS: Choices = {"per_channel": (True, False), "weight_steps": (127, 63), "int8_weights": (False, True)}
-GENERAL: Choices = {**VALUES, **FUSED, **NEIGHBOURS, **SCALES, **WEIGHTS}
+GENERAL: Choices = {**VALUES, **FUSED, **SUMS, **NEIGHBOURS, **SCALES, **WEIGHTS}
 
 
 class Invalid(NndumpError):
@@ -61,7 +64,10 @@ class Recipe:
     seed: int = 0
 
     def __getitem__(self, name: str) -> Any:
-        return dict(self.changed).get(name, choices_of(self.type)[name][0])
+        for own, value in self.changed:
+            if own == name:
+                return value
+        return choices_of(self.type)[name][0]
 
     def but(self, **chosen: Any) -> "Recipe":
         """Choices that its operator lacks, or that mean nothing in its type, are left out."""
@@ -102,6 +108,8 @@ def choices_of(kind: str) -> Choices:
         del general["shared_scales"]
     if is_fusing(kind):
         general |= FUSED
+    if record.sum_length is not one_term and record.rounding is Rounding.MULTIPLIER:
+        general |= SUMS
     return {**general, **(WEIGHTS if record.weight_axes else {}), **own}
 
 
@@ -133,12 +141,13 @@ class _Builder(CaseBuilder):
         self.gain = self.chosen["magnitude"] * (4 if "ReLu6" in (self.chosen["fused"], self.chosen["reader"]) else 1)
         self.operands = 0
 
-    def drawn(self, shape: Sequence[int], low: float = -2.0, high: float = 2.0) -> Tensor:
+    def shares(self, shape: Sequence[int]) -> FloatArray:
+        """Both ends are among them, so a scale is the same for every seed."""
         require(0 < math.prod(shape) <= MOST_ELEMENTS, "a tensor is empty, or too large")
-        values = self.random.uniform(0, 1, shape)
-        if values.size > 3:  # Both ends are among them, so a scale is the same for every seed.
-            values = (values - values.min()) / np.ptp(values)
-        return Tensor((low + (high - low) * values).astype(np.float32))
+        values = super().shares(shape)
+        if self.chosen["extreme"]:
+            values = 0.5 + np.copysign(np.abs(2 * values - 1) ** 0.1, values - 0.5) / 2
+        return (values - values.min()) / np.ptp(values) if values.size > 3 else values
 
     def values(self, shape: Sequence[int], low: float = -2.0, high: float = 2.0, *, constant: bool = False) -> Port:
         gain = self.gain * (self.chosen["other_magnitude"] if self.operands else 1)
@@ -176,9 +185,10 @@ def sketched(recipe: Recipe, layout: str = "NHWC") -> tuple[Case, int]:
             last = net.neighbour(net.chosen["fused"], last)
             for port in (own, last):
                 net.edit(port.layer, operator=Operator(0, recipe.type))
-        if net.chosen["reader"] != "none":
-            last = net.neighbour(net.chosen["reader"], last)
-        graph = net.finish(*net.ports(last))
+        outputs, reader = list(net.ports(last)), net.chosen["reader"]
+        if reader != "none":
+            outputs.append(net.neighbour("Multiplication" if reader == _SHOWN else reader, last))
+        graph = net.finish(*outputs[reader not in ("none", _SHOWN) :])
         sizes = (info.size for layer in graph for info in layer.outputs)
         require(all(size is None or 0 < size <= MOST_ELEMENTS for size in sizes), "a tensor is empty, or too large")
     except (UnsupportedLayer, *IMPOSSIBLE) as error:

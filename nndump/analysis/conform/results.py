@@ -65,7 +65,7 @@ class Bug:
 
     @property
     def title(self) -> str:
-        return f"{either(self.operators, 'and')} in {either(self.types, 'and')}"
+        return f"{either(self.operators, 'and')} in {either(self.types, 'and')}" if self.units else "Any model"
 
     def hits(self, subject: Subject) -> bool:
         return any(condition.is_met_by(subject) for condition in self.conditions)

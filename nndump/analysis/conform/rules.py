@@ -1,20 +1,31 @@
-"""What is known of a device's failures so far, and the cases that speak for and against each rule."""
+"""What is known of a device's failures so far: rules, the cases for and against each, and which are the likelier.
 
-from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import lru_cache
+Rules are compared by the length of their description: that of their tests, and that of saying which of the cases that
+meet them passed all the same. So a bug that depends on the values is one wide rule, and two sharp bugs are two.
+"""
 
-from nndump.analysis.conform.conditions import Condition
-from nndump.analysis.conform.facts import Subject
-from nndump.analysis.conform.fitting import Fit
-from nndump.analysis.conform.lab import Lab, Status, Trial, subjects_of
-from nndump.analysis.conform.recipes import Invalid, Recipe, built, function_choice
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
 
-# What a condition gains for each failure that meets it, where the usual is 1, and what it pays for each pass.
-_OTHER_FAILURE, _PASS, _FAINT_PASS, _LUCKY_PASS = 0.1, 3.0, 0.5, 0.3
-_SHARED_FAILURE = 0.02
-_RULE = 4.0  # Times as much, for a failure that would otherwise need a rule of its own.
+import numpy as np
+
+from nndump.analysis.conform.conditions import Condition, Test
+from nndump.analysis.conform.facts import Subject, Unit
+from nndump.analysis.conform.fitting import Fit, Rows, cost
+from nndump.analysis.conform.lab import Lab, Status, Trial
+from nndump.analysis.conform.recipes import FUSED, NEIGHBOURS, Recipe, function_choice
+from nndump.analysis.conform.sketching import sketch
+from nndump.core import Array
+
+# Weights, where the usual is 1. A failure may be another bug's, and a pass may only hide the fault.
+_OTHER_FAILURE, _SHARED_FAILURE, _FAINT_PASS, _VEILED_PASS = 0.1, 0.02, 0.08, 0.3
+_PASS, _LUCKY_PASS = 3.0, 0.3  # What a condition pays for one, where it gains 1 for a failure.
+_RULE = 1.7  # The length of one with no tests, in the unit of their costs.
+_NATS = 6.0  # In that unit.
+_INEXACT, _PASS_AGAINST_TESTS = 1.5, 0.7  # In nats.
+_REPEATED = 0.8  # Cases that are made from each other end alike, so together they say less than their number.
 
 
 @dataclass(eq=False)
@@ -22,9 +33,10 @@ class Rule:
     example: Trial  # The plainest case that fails.
     condition: Condition
     unstable: bool = False
-    by_chance: bool = False  # It depends on the values, as a sum that saturates does, so a pass says little.
+    by_chance: bool = False  # Its example passes on some other values, as where a sum may saturate.
     runs_left: int = 0  # To confirm it with.
-    confirmed: Condition | None = None  # What it was when fresh cases last bore it out.
+    challenged: set[object] = field(default_factory=set)  # The tests and cases that were tried by single changes.
+    borne_out: bool = False  # It has foretold how fresh cases end.
 
     @property
     def symptom(self) -> Status:
@@ -34,13 +46,33 @@ class Rule:
         return any(map(self.condition.is_met_by, subjects))
 
 
+class Evidence(NamedTuple):
+    """Of some units: the failures that no other rule accounts for, and each pass with its weight."""
+
+    failures: list[Trial]
+    passes: dict[Trial, float]
+    shared: list[Trial]  # The other failures.
+
+    def inside(self, condition: Condition) -> "Evidence":
+        failures = [each for each in self.failures if condition.is_met_by(each.subjects[0])]
+        passes = {each: weight for each, weight in self.passes.items() if condition.is_met_by(each.subjects[0])}
+        return Evidence(failures, passes, [])
+
+    @property
+    def clear(self) -> list[Trial]:
+        return [each for each, weight in self.passes.items() if weight == 1]
+
+    @property
+    def passed(self) -> float:
+        return sum(self.passes.values())
+
+
 class Rulebook:
     def __init__(self, lab: Lab) -> None:
         self.lab, self.rules = lab, list[Rule]()
 
-    def is_explained(self, trial: Trial, but: Rule | None = None) -> bool:
-        others = (rule for rule in self.rules if rule is not but and rule.symptom is trial.status)
-        return any(rule.covers(trial.subjects) for rule in others)
+    def is_explained(self, trial: Trial) -> bool:
+        return any(rule.symptom is trial.status and rule.covers(trial.subjects) for rule in self.rules)
 
     def unexplained(self) -> list[Trial]:
         """The plainest first, since its rule may account for the others. Of a pair, the later operator is blamed."""
@@ -49,63 +81,104 @@ class Rulebook:
             found, key=lambda trial: (len(trial.subjects), trial.recipe["reader"] != "none", len(trial.recipe.changed))
         )
 
-    def is_known_to_crash(self, recipe: Recipe, but: Rule | None = None) -> bool:
-        """Each crash or hang takes long, and one that is understood need not be seen again."""
-        fatal = [rule for rule in self.rules if rule.symptom is not Status.WRONG and rule is not but]
-        kinds = {unit.type for rule in fatal for unit in rule.condition.units}
-        subjects = sketch(recipe) if recipe.type in kinds or (fatal and recipe.has_neighbour) else ()
-        return any(rule.covers(subjects) for rule in fatal)
+    def meeting(self, recipe: Recipe, rules: Iterable[Rule]) -> Rule | None:
+        """One of them that a case would meet."""
+        near = [
+            rule
+            for rule in rules
+            if recipe.has_neighbour or any(unit.type == recipe.type for unit in rule.condition.units)
+        ]
+        return next((rule for rule in near if rule.covers(sketch(recipe).subjects)), None)
 
     def run(self, recipes: Iterable[Recipe], rule: Rule | None = None) -> list[Trial]:
-        """Only for the sake of its own `rule` is a known crash seen again."""
-        return self.lab.trials(recipe for recipe in recipes if not self.is_known_to_crash(recipe, but=rule))
+        """Each crash or hang takes long, so one that is understood is seen again only for the sake of its `rule`."""
+        fatal = [each for each in self.rules if each.symptom is not Status.WRONG and each is not rule]
+        return self.lab.trials(recipe for recipe in recipes if not self.meeting(recipe, fatal))
 
-    def evidence(self, rule: Rule) -> tuple[list[Trial], list[Trial]]:
-        """The cases of its units that fail so, and those that do not. Other rules' failures say nothing."""
-        own = [each for unit in sorted(rule.condition.units) for each in self.lab.by_unit[unit]]
-        alike = (each for each in own if each.status is rule.symptom)
-        failures = [each for each in alike if each is rule.example or not self.is_explained(each, but=rule)]
-        if rule.symptom is not Status.WRONG:
-            return failures, [each for each in own if each.status in (Status.PASSED, Status.WRONG, Status.UNDECIDED)]
-        spoilt = {replace(each.recipe, seed=0) for each in own if each.status is Status.WRONG and not rule.by_chance}
-        passes = (each for each in own if each.status is Status.PASSED and each.telling)
-        # One that fails on other values passed by luck.
-        return failures, [each for each in passes if replace(each.recipe, seed=0) not in spoilt]
+    def evidence(self, *rules: Rule, units: Iterable[Unit] = ()) -> Evidence:
+        """For these rules as one, and by default of their own units."""
+        units = set(units) or {unit for rule in rules for unit in rule.condition.units}
+        symptom, examples = rules[0].symptom, [rule.example for rule in rules]
+        own = [each for unit in sorted(units) for each in self.lab.by_unit[unit]]
+        others = [rule for rule in self.rules if rule not in rules and rule.symptom is symptom]
+        near = [rule for rule in others if not units.isdisjoint(rule.condition.units)]
+        failures, shared = list[Trial](), list[Trial]()
+        for trial in (each for each in own if each.status is symptom):
+            is_shared = any(rule.covers(trial.subjects) for rule in (others if trial.subjects[1:] else near))
+            (shared if is_shared and trial not in examples else failures).append(trial)
+        if symptom is not Status.WRONG:
+            ended = (each for each in own if each.status in (Status.PASSED, Status.WRONG, Status.UNDECIDED))
+            return Evidence(failures, dict.fromkeys(ended, 1.0), shared)
+        passes = {each: _weight(each, examples[0]) for each in own if each.status is Status.PASSED}
+        return Evidence(failures, passes, shared)
 
-    def fit(self, rule: Rule, wanted: Trial | None = None) -> Fit:
-        """Gives it the tests that fit its evidence best."""
-        failures, passes = self.evidence(rule)
+    def fit(self, rule: Rule) -> Fit:
+        """Gives it the tests that fit best, which may leave failures to other rules, and whole units too."""
+        found, own = self.evidence(rule), set(needed(rule.example.recipe))
         # A failure that lacks a choice which the example needs is likely to be another bug's.
-        own = set(needed(rule.example.recipe))
-        worth = [1.0 if own <= dict(each.recipe.changed).keys() else _OTHER_FAILURE for each in failures]
-        worth = [_RULE if each is wanted else gain for each, gain in zip(failures, worth, strict=True)]
-        worth += [-_price(rule, each) for each in passes]
-        units = sorted(rule.condition.units)
+        gains = {each: 1.0 if own <= dict(each.recipe.changed).keys() else _OTHER_FAILURE for each in found.failures}
         # Of two conditions that fit as well, the one that also foretells other rules' failures is the likelier.
-        known, trials = set(failures), (each for unit in units for each in self.lab.by_unit[unit])
-        shared = [each for each in trials if each.status is rule.symptom and each not in known]
-        rows = [each.subjects[0].facts for each in (*failures, *passes, *shared)]
-        fit = Fit(rule.example.subjects[0].facts, rows, [*worth, *[_SHARED_FAILURE] * len(shared)])
-        rule.condition = replace(rule.condition, tests=fit.tests)
-        return fit
+        gains = {rule.example: 1.0} | gains | dict.fromkeys(found.shared, _SHARED_FAILURE)
+        price = _LUCKY_PASS if rule.by_chance else _PASS
+        rows, known = _rows(gains, found.passes, 1), self._known([rule])
+        fit = Fit(rows, lambda failed, passed: failed - price * passed, by_chance=rule.by_chance, known=known)
+        before, rule.condition = rule.condition.units, replace(rule.condition, tests=fit.tests)
+        units = frozenset(each.subjects[0].unit for each in found.inside(rule.condition).failures)
+        rule.condition = replace(rule.condition, units=units)
+        return fit if units == before else self.fit(rule)
+
+    def covering(self, rules: Sequence[Rule], more: Sequence[Trial] = ()) -> tuple[Condition, float]:
+        """The shortest condition for their failures and for `more`, and how much longer it is than they are."""
+        units = frozenset(each.subjects[0].unit for each in more).union(*(rule.condition.units for rule in rules))
+        found, surprise = self.evidence(*rules, units=units), partial(_surprise, rules)
+        insides = [found.inside(rule.condition).failures for rule in rules]
+        required = [*(rule.example for rule in rules), *more, *(each for own in insides for each in own)]
+        gains = dict.fromkeys(required, 1.0)
+        count, known = len(gains), self._known(rules)
+        gains |= dict.fromkeys(found.shared, 1e-6)  # They only show which values are worth a bound.
+        rows, by_chance = _rows(gains, found.passes, count), any(rule.by_chance for rule in rules)
+        fit = Fit(rows, lambda _, passed: -surprise(count, passed), by_chance=by_chance, known=known)
+        condition = Condition(units, fit.tests)
+
+        def length(condition: Condition, failed: int) -> float:
+            passed = np.array(found.inside(condition).passed)
+            return _RULE + cost(condition.tests, known) + float(surprise(failed, passed))
+
+        before = sum(length(rule.condition, len(own)) for rule, own in zip(rules, insides, strict=True))
+        return condition, length(condition, count) - before
+
+    def _known(self, rules: Sequence[Rule]) -> list[Test]:
+        """A pass says little of a bug that depends on the values, so it may borrow tests from others that do."""
+        others = (each for each in self.rules if each.by_chance and each not in rules)
+        return [test for each in others for test in each.condition.tests] * any(rule.by_chance for rule in rules)
 
 
-def _price(rule: Rule, passed: Trial) -> float:
-    if rule.by_chance:
-        return _LUCKY_PASS
-    if not passed.faint or rule.symptom is not Status.WRONG:
-        return _PASS
-    return _FAINT_PASS / (4 if passed.recipe["reader"] != "none" else 1)  # Its own output may not vary at all.
+def _rows(failures: dict[Trial, float], passes: dict[Trial, float], required: int) -> Rows:
+    failed = np.array([*failures.values(), *[0.0] * len(passes)])
+    passed = np.array([*[0.0] * len(failures), *passes.values()])
+    return Rows([each.subjects[0].facts for each in (*failures, *passes)], failed, passed, required)
+
+
+def _weight(passed: Trial, example: Trial) -> float:
+    """What does not hide the fault in its example is unlikely to hide it here."""
+    if passed.faint > example.faint:
+        return _FAINT_PASS
+    added = {name for name, _ in passed.recipe.changed} - {name for name, _ in example.recipe.changed}
+    return 1.0 if added.isdisjoint((*NEIGHBOURS, *FUSED)) else _VEILED_PASS
+
+
+def _surprise(rules: Sequence[Rule], failed: int, passed: Array) -> Array:
+    """The length of saying which cases passed. Unless the values are known to matter, some fact should tell them."""
+    if rules[0].symptom is not Status.WRONG:
+        return _PASS * passed
+    failed, cases = max(failed, 1), max(failed, 1) + passed
+    entropy = failed * np.log(cases / failed) + passed * np.log(cases / np.maximum(passed, 1e-9))
+    if any(rule.by_chance for rule in rules):
+        return np.asarray(_REPEATED * entropy / _NATS)
+    # Tests that were still changing when the runs ran out may only have fitted by accident.
+    each = _PASS_AGAINST_TESTS if all(rule.borne_out for rule in rules) else 0.0
+    return np.asarray((entropy + _INEXACT * np.minimum(passed, 2) + each * passed) / _NATS)
 
 
 def needed(recipe: Recipe) -> list[str]:
     return [name for name, _ in recipe.changed if name != function_choice(recipe.type)]
-
-
-@lru_cache(maxsize=1024)
-def sketch(recipe: Recipe) -> tuple[Subject, ...]:
-    """As it would be, before any format has written it. Empty if it cannot be built."""
-    with suppress(Invalid):
-        case, own = built(recipe)
-        return subjects_of(case.graph, case.graph[own], case.inputs)
-    return ()

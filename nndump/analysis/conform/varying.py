@@ -11,7 +11,40 @@ from nndump.analysis.conform.recipes import GENERAL, NEIGHBOURS, SCALES, Recipe,
 Knob = tuple[str, tuple[int, ...]]  # A choice, and the indices of a number inside its value.
 
 # Around the widths of vectors, tiles and work groups.
-_SIZES = (1, 2, 3, 4, 8, 11, 12, 13, 16, 17, 20, 24, 31, 32, 33, 36, 48, 64, 70, 96, 128, 131, 256, 259, 520, 1030)
+_SIZES = (
+    1,
+    1,
+    1,
+    1,
+    2,
+    2,
+    3,
+    3,
+    4,
+    4,
+    8,
+    11,
+    12,
+    13,
+    16,
+    17,
+    20,
+    24,
+    31,
+    32,
+    33,
+    36,
+    48,
+    64,
+    70,
+    96,
+    128,
+    131,
+    256,
+    259,
+    520,
+    1030,
+)
 _A_SIZE = 7  # A choice that lists a number of at least this is of sizes. Others are strides, axes and the like.
 _MOST_ELEMENTS = 40_000
 
@@ -70,12 +103,17 @@ def turned(recipe: Recipe, knob: Knob, random: Random, *, far: bool) -> Recipe:
 
 
 def one_change(recipe: Recipe, random: Random) -> list[Recipe]:
-    """Every other listed value of each choice, and each knob turned a little and a lot."""
+    """Every other listed value of each choice, each pair reversed, and each knob turned a little, a lot and back."""
     listed = choices_of(recipe.type)
     others = {name: values for name, values in listed.items() if name not in NEIGHBOURS or recipe[name] != "none"}
     found = [recipe.but(**{name: value}) for name, values in others.items() for value in values]
     found += [recipe.but(**{name: random.choice(listed[name])}) for name in NEIGHBOURS]
     found += [turned(recipe, knob, random, far=far) for knob in knobs(recipe) for far in (False, True)]
+    for name, value in (each for each in recipe.changed if isinstance(each[1], tuple)):
+        plain = listed[name][0]
+        if isinstance(plain, tuple) and len(plain) == len(value):
+            found += [recipe.but(**{name: _put(value, (index,), each)}) for index, each in enumerate(plain)]
+            found += [recipe.but(**{name: value[::-1]})] * (len(value) == 2)
     return [each for each in dict.fromkeys(found) if each != recipe]
 
 
@@ -109,6 +147,13 @@ def crossed(one: Recipe, other: Recipe, random: Random) -> Recipe:
     names = sorted({name for name, _ in (*one.changed, *other.changed)} - {function_choice(one.type) or ""})
     taken = {name: other[name] for name in names if name in choices_of(other.type) and random.random() < 0.4}
     return replace(one.but(**taken), seed=random.randrange(1, 1000))
+
+
+def towards(one: Recipe, other: Recipe) -> Iterator[Recipe]:
+    """`one` with each of the other's choices in turn."""
+    names = sorted({name for name, _ in (*one.changed, *other.changed)} - {function_choice(one.type) or ""})
+    found = (one.but(**{name: other[name]}) for name in names if name in choices_of(other.type))
+    return (each for each in found if each != one)
 
 
 def aimed(recipe: Recipe, now: float, wanted: float) -> Iterator[Recipe]:

@@ -69,6 +69,7 @@ class WorkerDevice:
         self._child: Child | None = None
         self._loaded: tuple[Path, Graph, bool] | None = None
         self._placement = Placement()
+        self._own_complaints: set[str] = set()  # A fresh process has ended with each, so it is no sign of damage.
 
     def run(self, model: Path, inputs: Sequence[Tensor]) -> Run:
         return self.run_sequence(model, [inputs])[0]
@@ -96,11 +97,14 @@ class WorkerDevice:
         try:
             return self._attempt(requests, keep)
         except Crash as crash:
-            if not used:
+            complaint = re.sub(r"\d+", "", last_words(crash.log, complaints_only=True))
+            if not used and complaint:
+                self._own_complaints.add(complaint)
+            if not used or complaint in self._own_complaints:
                 raise
             # An earlier model may have damaged the process, so this one is blamed only if it crashes a fresh one.
             note = f"{crash} It ran in a fresh process, so an earlier run may be to blame."
-            return [replace(run, notes=(*run.notes, note)) for run in self._attempt(requests, keep)]
+            return [replace(run, notes=(*run.notes, note)) for run in self._run(requests, keep)]
 
     def _attempt(self, requests: Sequence[Fed], keep: Mapping[int, Port]) -> list[Run]:
         first, runs = requests[0], []

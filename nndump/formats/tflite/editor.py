@@ -125,6 +125,13 @@ class TfliteEditor(Editor):
             raise CannotEdit("nndump cannot write a changed operator whose parameters are computed")
         return write_new([replace(main, operators=operators)], self.file.subgraphs.data)
 
+    @property
+    def omissions(self) -> set[str]:
+        return self.file.omissions
+
+    def with_omissions(self) -> dict[str, bytes]:
+        return self.file.with_omissions()
+
     def replace(self, replacements: Mapping[int, Graph]) -> bytes:
         operators = []
         for position, op in enumerate(self.file.main.operators):

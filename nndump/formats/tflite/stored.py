@@ -20,6 +20,7 @@ _PLACEHOLDER_CODE = 127  # In the one-byte field of old files, it says to read t
 _UNIONS = ("BuiltinOptions", "BuiltinOptions2")
 _FIRST_VERSIONS = {"BROADCAST_TO": 2}
 _MEMORY_PLAN = "OfflineMemoryAllocation"
+_UNNAMED, _REPEATED = "unnamed subgraph", "repeated tensor names"  # Files of bugs store these words.
 
 
 @dataclass(frozen=True, eq=False)
@@ -218,6 +219,23 @@ class File:
         # A plan of the memory is for the tensors that there were.
         model["Metadata"] = [each for each in model["Metadata"] or () if each["Name"] != _MEMORY_PLAN] or None
         return with_labels(SCHEMA.encode(contents.model(model, tables)), self.subgraphs.data)
+
+    @property
+    def omissions(self) -> set[str]:
+        names = [each.table["Name"] or "" for each in self.operands]
+        has_name = self.subgraphs.model["Subgraphs"][self._number]["Name"]
+        return {*(() if has_name else [_UNNAMED]), *([_REPEATED] if len(set(names)) < len(names) else ())}
+
+    def with_omissions(self) -> dict[str, bytes]:
+        model = all_inside(self.subgraphs)
+        tables, main = model["Subgraphs"], model["Subgraphs"][self._number]
+        pairs = zip(main["Tensors"], self.operands, strict=True)
+        tensors = [table if operand.data is None else table | {"Name": ""} for table, operand in pairs]
+        changes = {_UNNAMED: {"Name": None}, _REPEATED: {"Tensors": tensors}}
+        return {
+            omission: SCHEMA.encode(model | {"Subgraphs": [each | change if each is main else each for each in tables]})
+            for omission, change in changes.items()
+        }
 
 
 def _with_names(subgraph: Record, number: int) -> Record:
