@@ -129,7 +129,7 @@ def _fitting(model: Path, inputs: Sequence[Path]) -> Sequence[Path]:
     return inputs if [(x.shape, x.dtype) for x in map(np.load, inputs)] == wanted else []
 
 
-def _plainly(runtime: Runtime, model: Path, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
+def plainly(runtime: Runtime, model: Path, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
     """None if it fails."""
     with TemporaryDirectory() as given, TemporaryDirectory() as taken:
         for index, values in enumerate(inputs):
@@ -151,9 +151,9 @@ def _agree(
     return actual is not None and all(map(is_near, actual, expected))
 
 
-def _fails_again(runtime: Runtime, folder: Path) -> bool:
+def fails_again(runtime: Runtime, folder: Path) -> bool:
     model, inputs = folder / "model.tflite", [np.load(path) for path in sorted(folder.glob("input*.npy"))]
-    return not _agree(_plainly(runtime, model, inputs), litert(model, inputs))
+    return not _agree(plainly(runtime, model, inputs), litert(model, inputs))
 
 
 def score(case: Case, output: Path) -> Score:
@@ -173,14 +173,14 @@ def score(case: Case, output: Path) -> Score:
     is_whole = result.workaround and not result.mending.remaining
     found = Score(
         case,
-        shows=not _agree(_plainly(runtime, case.model, inputs), expected),
+        shows=not _agree(plainly(runtime, case.model, inputs), expected),
         located=bool(result.findings) if case.faulty is None else bool(named) and case.faulty <= named,
         wrong_layer=case.faulty is not None and bool(named - case.faulty),
         explained=bool(result.findings) and all(each.cause not in ("kernel", "unknown") for each in result.findings),
         reproducers=len(folders),
-        reproduced=sum(_fails_again(runtime, folder) for folder in folders),
+        reproduced=sum(fails_again(runtime, folder) for folder in folders),
         worked_around=bool(is_whole)
-        and _agree(_plainly(runtime, result.workaround, inputs), expected, _STEPS_IN_NETWORK, share),
+        and _agree(plainly(runtime, result.workaround, inputs), expected, _STEPS_IN_NETWORK, share),
     )
     marks = [name for name, value in vars(found).items() if value is True]
     print(
@@ -201,7 +201,7 @@ def _row(title: str, scores: Sequence[Score]) -> list[str]:
     return [title, *map(str, figures), again, str(sum(each.worked_around for each in scores))]
 
 
-def _titled(runtime: Runtime) -> str:
+def titled(runtime: Runtime) -> str:
     return f"{runtime.title} {version(runtime.package)}" if runtime.package else runtime.title
 
 
@@ -209,8 +209,8 @@ def report(scores: Sequence[Score]) -> Iterator[str]:
     heads = ["Bugs", "Located", "Wrong layer", "Cause named", "Reproducers that fail again", "Worked around"]
     for title, is_alone in (("In a network", False), ("Alone", True)):
         some = [each for each in scores if (each.case.faulty is None) == is_alone and (each.shows or each.located)]
-        titles = dict.fromkeys(_titled(each.case.runtime) for each in some)
-        rows = [_row(own, [each for each in some if _titled(each.case.runtime) == own]) for own in titles]
+        titles = dict.fromkeys(titled(each.case.runtime) for each in some)
+        rows = [_row(own, [each for each in some if titled(each.case.runtime) == own]) for own in titles]
         yield markdown([title, *heads], [*rows, _row("All", some)])
     if absent := [each.case.name for each in scores if not each.shows and not each.located]:
         yield f"No fault shows, and none is reported, in: {', '.join(absent)}."
@@ -218,7 +218,7 @@ def report(scores: Sequence[Score]) -> Iterator[str]:
 
 def _can_run(runtime: Runtime) -> bool:
     try:
-        _titled(runtime)
+        titled(runtime)
     except PackageNotFoundError:
         return False
     return runtime.device != "litert:gpu" or bool(swiftshader())

@@ -155,8 +155,13 @@ def _on_axis(rank: int, axis: int, value: Any, others: Any) -> tuple[Any, ...]:
     return tuple(value if each == range(rank)[axis] else others for each in range(rank))
 
 
+def _chosen_axes(shape: Shape, axes: Shape) -> set[int]:
+    """Each counts from the last if it is negative, and none stands for all."""
+    return {range(len(shape))[axis] for axis in axes or range(len(shape))}
+
+
 def _pad_case(net: CaseBuilder, shape: Shape, axes: Shape, sides: Shape, mode: str, value: float) -> Port:
-    chosen = {range(len(shape))[axis] for axis in axes}
+    chosen = _chosen_axes(shape, axes)
     require(mode == "Constant" or min(shape[axis] for axis in chosen) > max(sides), "it has too little to mirror")
     padding = tuple(sides if axis in chosen else (0, 0) for axis in range(len(shape)))
     return net.own(net.values(shape), padding=padding, mode=mode, value=value * (mode == "Constant"))
@@ -180,9 +185,13 @@ def _split_case(net: CaseBuilder, shape: Shape, axis: int, lengths: Shape) -> Po
     )
 
 
-def _slice_case(net: CaseBuilder, shape: Shape, start: int) -> Port:
-    begin = tuple(min(start, size - 1) for size in shape)
-    x, size = net.values(shape), tuple(max(1, length - first - 1) for length, first in zip(shape, begin, strict=True))
+def _slice_case(net: CaseBuilder, shape: Shape, axes: Shape, start: int) -> Port:
+    chosen = _chosen_axes(shape, axes)
+    begin = tuple(min(start, size - 1) * (axis in chosen) for axis, size in enumerate(shape))
+    x, size = (
+        net.values(shape),
+        tuple(max(1, shape[axis] - first - (axis in chosen)) for axis, first in enumerate(begin)),
+    )
     if net.kind == "Slice":
         return net.own(x, begin=begin, size=size)
     return net.own(x, net.given(np.array(begin, np.int32)), net.whole(size))
@@ -199,7 +208,7 @@ def _strided_case(
         ]
     else:
         bounds = [(last - size * from_end, first - 1 - size * (from_end or not first)) for size, first, last in spans]
-    chosen = {range(len(shape))[axis] for axis in axes} or range(len(shape))
+    chosen = _chosen_axes(shape, axes)
     steps = ((*bounds[axis], stride) if axis in chosen else (0, size, 1) for axis, size in enumerate(shape))
     begin, end, strides = zip(*steps, strict=True)
     masks = {"ellipsis_mask": 0, "new_axis_mask": 0} | masks
@@ -225,12 +234,16 @@ def _transposed(layer: Layer, x: FloatArray) -> FloatArray:
 _AXES = (-1, 1, 0, 2)
 _SHAPES = ((1, 7, 6, 10), (2, 7, 6, 5), (1, 42, 10), (7, 60), (420,), (2, 3, 2, 7, 5))
 _JOINING = cases(_join_case, shape=RANKS, axis=_AXES, parts=(2, 3, 5), constant=("none", "second", "first", "last"))
-_SLICING = cases(_slice_case, shape=RANKS, start=(1, 0, 2))
-_ORDERS = ((0, 3, 1, 2), (0, 2, 3, 1), (0, 2, 1, 3), (3, 2, 1, 0), (0, 2, 1), (1, 0, 2), (1, 0), (0, 3, 1, 4, 2))
+_SOME_AXES = ((), (1,), (-1,), (1, 2))
+_SLICING = cases(_slice_case, shape=RANKS, axes=_SOME_AXES, start=(1, 0, 4))
+_ORDERS = (
+    *((0, 3, 1, 2), (0, 2, 3, 1), (0, 2, 1, 3), (0, 1, 3, 2), (1, 0, 2, 3), (3, 2, 1, 0)),
+    *((0, 2, 1), (1, 0, 2), (2, 0, 1), (1, 0), (0, 3, 1, 4, 2), (0, 2, 1, 3, 4)),
+)
 _TURNING = cases(_transpose_case, axes=_ORDERS, sizes=((1, 7, 6, 5, 3), (2, 7, 6, 5, 3), (1, 8, 8, 8, 2)))
 _PADS = {"axes": ((1, 2), (-1,), (0,), (1,)), "sides": ((1, 2), (0, 1), (2, 0)), "value": (0.0, 1.5)}
 _MODES = ("Constant", "Reflect", "Symmetric", "Edge", "Wrap")
-_STEPS = {"axes": ((), (1,), (-1,), (1, 2)), "skipped": (1, 0), "from_end": (False, True), "stride": (1, 2, -1)}
+_STEPS = {"axes": _SOME_AXES, "skipped": (1, 0), "from_end": (False, True), "stride": (1, 2, -1)}
 _MASKS = {"begin_mask": (0, 2), "end_mask": (0, 2), "shrink_axis_mask": (0, 2, 1)}
 _JOINS = replace(MOVE, operands=Operands.ORDERED)
 _SIZES = cases(partial(alone, gives=DataType.SIGNED32), shape=RANKS)

@@ -109,7 +109,7 @@ def _parts_case(net: CaseBuilder, operation: str) -> Port:
 
 _CHOICES: dict[str, Sequence[Any]] = {
     "shape": RANKS,
-    "axes": ((-1,), (1, 2), (1,), (0,), (1, 2, 3), (1, -1)),
+    "axes": ((-1,), (1, 2), (1,), (0,), (1, 2, 3), (1, -1), (2,), (0, 2)),
     "keep_dims": FLAG,
 }
 _MEAN = Op(

@@ -101,7 +101,7 @@ def _case(
     return net.own(x, size=size, align_corners=corners, half_pixel=centres, layout="NHWC", **more)
 
 
-_FACTORS = ((2, 2), (0.6, 0.6), (1.6, 2.3), (1, 3), (0.15, 0.15))
+_FACTORS = ((2, 2), (0.6, 0.6), (1.6, 2.3), (1, 3), (0.15, 0.15), (4, 4))
 _GRIDS = ("plain", "corners", "centres")
 _CASES = cases(_case, shape=IMAGES, method=tuple(_METHODS), factor=_FACTORS, grid=_GRIDS, nearest=(None, *NEAREST))
 _TRAITS = replace(CURVE, sum_length=lambda layer, inputs: 4, keeps_scale=True)

@@ -22,7 +22,7 @@ from nndump.analysis.evidence import Cause, Finding, is_explained
 from nndump.devices import SetupError
 from nndump.formats.editor import CannotEdit, Editor
 
-_REWRITE_RUNS, _SHRINKING_RUNS = 14, 12
+_REWRITE_RUNS, _SHRINKING_RUNS = 14, 10
 _REWRITTEN_CASES = 3
 _MOST_TITLE_WORDS = 5
 
@@ -165,7 +165,7 @@ def _is_one_bug(one: Explained, other: Explained) -> bool:
     same_fact = not {test.fact for test in first.tests}.isdisjoint(test.fact for test in second.tests)
     if same_operator:
         return same_cause or (same_remedy and (same_fact or _needs(one) == _needs(other)))
-    return same_fact and (same_cause or (same_remedy and not is_known))
+    return same_fact and (same_cause or (same_remedy and (is_related or not is_known)))
 
 
 def _families(condition: Condition) -> set[object]:

@@ -7,15 +7,16 @@ from random import Random
 
 from nndump.analysis.conform import varying
 from nndump.analysis.conform.conditions import SIDES, Condition, Test
-from nndump.analysis.conform.facts import Subject, Unit
+from nndump.analysis.conform.facts import Facts, Subject, Unit
 from nndump.analysis.conform.lab import Status, Trial
-from nndump.analysis.conform.recipes import Recipe, cases_of
+from nndump.analysis.conform.recipes import Recipe, cases_of, choices_of
 from nndump.analysis.conform.rules import Evidence, Rule, Rulebook, needed
 from nndump.analysis.conform.sketching import MOST_WORK, sketch, work
 
 _ROUNDS = 8
-_POOL = 50  # Cases that are built for each round. Of all that have not run, the most telling do.
+_POOL = 40  # Cases that are built for each round. Of all that have not run, the most telling do.
 _WITNESSES = 3  # Failing cases, in each of which a test is broken by one change, to see that it then passes.
+_TRIES = 12  # Cases that are built in search of one with some fact.
 _CLOSE = 0.04  # A real number's boundary is found to within this share.
 
 
@@ -112,14 +113,23 @@ class Confirmer:
             :2
         ]:  # What of it keeps the fault away?
             wanted += islice(filter(self._open, varying.towards(rule.example.recipe, passed.recipe)), 4)
-        example = rule.example.recipe
-        for name in filter(
-            self._is_new, needed(example)
-        ):  # Cases that meet it without a choice that its example needs.
-            others = [each for each in varying.one_change(example.without(name), random) if each == each.without(name)]
-            tried = random.sample(others, min(len(others), _POOL // 4 if rule.symptom is Status.WRONG else _POOL))
-            wanted += islice((each for each in tried if (own := self._open(each)) and rule.covers([own])), 2)
+        for name in filter(self._is_new, needed(rule.example.recipe)):
+            wanted += islice(self._meeting_without(name), 3)
         return bool(self._run(wanted))
+
+    def _meeting_without(self, name: str) -> Iterator[Recipe]:
+        """Cases that meet the condition in another way than by this choice of its example's."""
+        rule, example = self.rule, self.rule.example.recipe
+        listed = [value for value in choices_of(example.type)[name] if value != example[name]]
+        for base in (
+            example.but(**{name: value}) for value in self.random.sample(listed, min(len(listed), _WITNESSES))
+        ):
+            changed = [each for each in varying.one_change(base, self.random) if each[name] == base[name]]
+            others: Iterable[Recipe] = self.random.sample(changed, min(len(changed), _TRIES))
+            for own in sketch(base).subjects[:1]:
+                for test in (each for each in rule.condition.tests if not each.holds(own.facts)):
+                    others = chain(_aimed(base, own.facts, rule.example.subjects[0].facts, test.fact), others)
+            yield from islice((each for each in others if (found := self._open(each)) and rule.covers([found])), 1)
 
     def _is_new(self, doubt: object) -> bool:
         is_new = doubt not in self.rule.challenged
@@ -128,12 +138,10 @@ class Confirmer:
 
     def _breaking(self, test: Test, base: Trial, witnesses: Sequence[Trial]) -> Iterator[Recipe]:
         """Changes to a failing case after which only this test keeps it out, as it does those passes."""
-        rest, now = _without(self.rule.condition, test), base.subjects[0].facts.get(test.fact)
+        rest = _without(self.rule.condition, test)
         for witness in witnesses:
-            changed, goal = varying.towards(base.recipe, witness.recipe), witness.subjects[0].facts.get(test.fact)
-            if isinstance(now, int | float) and isinstance(goal, int | float) and not isinstance(now, bool):
-                changed = chain(varying.aimed(base.recipe, now, goal), changed)
-            for recipe in changed:
+            aimed = _aimed(base.recipe, base.subjects[0].facts, witness.subjects[0].facts, test.fact)
+            for recipe in chain(aimed, varying.towards(base.recipe, witness.recipe)):
                 if (own := self._open(recipe)) and rest.is_met_by(own) and not test.holds(own.facts):
                     yield recipe
 
@@ -170,6 +178,13 @@ class Confirmer:
                 if near[recipe] <= (high - low) / 4:
                     break
         yield from sorted(near, key=near.__getitem__)
+
+
+def _aimed(recipe: Recipe, own: Facts, wanted: Facts, fact: str) -> Iterator[Recipe]:
+    """Changes that may give it the other's value of a fact, if that is a number."""
+    now, goal = own.get(fact), wanted.get(fact)
+    if isinstance(now, int | float) and isinstance(goal, int | float) and not isinstance(now, bool):
+        yield from islice(varying.aimed(recipe, now, goal), _TRIES)
 
 
 def _number(trial: Trial, fact: str) -> float:

@@ -80,6 +80,7 @@ def subject(graph: Graph, layer: Layer) -> Subject:
         *_broadcasting(graph, layer),
         *_whole_numbers(graph, layer),
         *_tensor("output", last.outputs[0], layer),
+        *_types(infos, last.outputs[0]),
         *_ratios(layer, infos, last.outputs[0]),
         *_neighbours(graph, layer, last),
     )
@@ -134,6 +135,12 @@ def _tensor(role: str, info: TensorInfo, layer: Layer) -> _Found:
         yield f"{role} zero point", info.quantization.zero_point
         yield f"{role} steps below zero", info.quantization.zero_point - int(info.dtype.limits[0])
         yield f"{role} scale", _rounded(info.step)
+
+
+def _types(infos: Sequence[TensorInfo], output: TensorInfo) -> _Found:
+    """Of an operator that changes the type."""
+    if infos and infos[0].dtype and output.dtype and infos[0].dtype.numpy != output.dtype.numpy:
+        yield from (("input type", infos[0].dtype.numpy.name), ("output type", output.dtype.numpy.name))
 
 
 def _operands(graph: Graph, layer: Layer) -> _Found:
@@ -306,6 +313,7 @@ def _sequence(name: str, value: tuple[Any, ...], shape: tuple[int, ...], layer: 
     if name == "axes":
         yield "axes", ",".join(map(str, value))
         yield "number of axes", len(value)
+        yield "gap between the axes", max(value) - min(value) >= len(value)
         if len(value) < len(shape) or len(_shape(layer.outputs[0])) < len(shape) or "keep_dims" in layer.params:
             yield from ((f"{each} among the axes", axis in value) for axis, each in enumerate(names))
             yield from ((f"axis {axis} among the axes", axis in value) for axis in range(4))

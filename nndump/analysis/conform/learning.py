@@ -151,30 +151,37 @@ class Learner(Rulebook):
         return bool(theirs.failures) and theirs.passed <= odds * len(theirs.failures)
 
     def _settle(self, rule: Rule) -> None:
-        """It loses the tests that too few cases bear out, and becomes one with each rule with which that is shorter."""
+        """It loses the tests that too few cases bear out, and becomes one with rules with which that is shorter."""
         self._shorten(rule)
-        while shorter := [(*found, pair) for pair in self._pairs(rule) if (found := self.covering(pair))[1] < 0]:
-            condition, _, (rule, later) = min(shorter, key=lambda each: each[1])
-            rule.condition, rule.runs_left = condition, max(rule.runs_left, later.runs_left)
-            rule.by_chance |= later.by_chance
-            self.rules.remove(later)
+        while shorter := [(*found, some) for some in self._unions(rule) if (found := self.covering(some))[1] < 0]:
+            condition, _, some = min(shorter, key=lambda each: each[1])
+            rule = some[0]
+            rule.condition, rule.by_chance = condition, any(each.by_chance for each in some)
+            rule.runs_left = max(each.runs_left for each in some)
+            self.rules = [each for each in self.rules if each not in some[1:]]
         self._settled[rule] = self._state(rule)
         for other in self._kin(rule.example):
             if other is not rule and self._is_redundant(other):
                 self.rules.remove(other)
-        for pair in self._pairs(rule):  # It may have taken failures for which the other one was stretched.
-            self._shorten(pair[pair[0] is rule])
+        for other in self._neighbours(rule):  # It may have taken failures for which they were stretched.
+            self._shorten(other)
 
     def _shorten(self, rule: Rule) -> None:
         condition, growth = self.covering([rule])
         if growth < -1e-3 or (rule.by_chance and growth < _STRETCH):
             rule.condition = condition
 
-    def _pairs(self, rule: Rule) -> list[list[Rule]]:
-        """With each rule that shares an operator with it, the earlier first."""
-        titles = {unit[:2] for unit in rule.condition.units}
-        near = (each for each in self._kin(rule.example) if any(unit[:2] in titles for unit in each.condition.units))
-        return [sorted((rule, other), key=self.rules.index) for other in near if other is not rule]
+    def _neighbours(self, rule: Rule) -> list[Rule]:
+        """The others that share an operator with it."""
+        titles = {unit.title for unit in rule.condition.units}
+        others = (each for each in self._kin(rule.example) if each is not rule)
+        return [each for each in others if any(unit.title in titles for unit in each.condition.units)]
+
+    def _unions(self, rule: Rule) -> list[list[Rule]]:
+        """It with each of those, and with all, the earliest first."""
+        others = self._neighbours(rule)
+        choices = [*([each] for each in others), *([others] if len(others) > 1 else ())]
+        return [sorted((rule, *some), key=self.rules.index) for some in choices]
 
     def _is_redundant(self, rule: Rule) -> bool:
         others = [each for each in self.rules if each is not rule and each.symptom is rule.symptom]
@@ -191,9 +198,10 @@ class Learner(Rulebook):
         (condition, exceptions), (before, known) = self._state(rule), self._settled[rule]
         if condition.tests == before.tests and exceptions <= known:
             return False
-        if rule.runs_left > 0 and known < _PROBES:
+        is_too_wide = exceptions > 2 * known + 1 and not rule.by_chance
+        if is_too_wide or (rule.runs_left > 0 and known < _PROBES):
             rule.runs_left -= 1
-            self._confirmer(rule).confirm()
+            self._confirmer(rule).confirm()  # Even with no runs, it then leaves some failures to another rule.
         self._settle(rule)
         return True
 

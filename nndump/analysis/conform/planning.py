@@ -110,14 +110,17 @@ class Planner:
         return found
 
     def _one_at_a_time(self) -> Iterator[Recipe]:
-        """Most models make the plainest choices, and pairs seldom leave all but one so. In 8 bits, if it has them."""
+        """Most models make the plainest choices, and pairs seldom leave all but one so.
+
+        In 8 bits if it has them. An operator that comes first gets them for each function, and in float32 too.
+        """
+        is_first, groups = _comes_first(self.kind), dict[object, list[Recipe]]()
         in_8_bits = [each for each in self.plain if each.dtype.endswith("int8")] or self.plain
-        functions: dict[object, list[Recipe]] = {}
-        for plain in in_8_bits:
-            functions.setdefault(is_fusing(self.kind) and plain.changed, []).append(plain)
-        names = [name for name in self._own if name not in (self._function, "shape")]
-        changes = [{name: value} for name in names for value in self._own[name][1:]]
-        for own in functions.values():
+        for plain in (*in_8_bits, *(each for each in self.plain if is_first and each.dtype == "float32")):
+            groups.setdefault(is_first and (plain.changed, plain.dtype == "float32"), []).append(plain)
+        names = [name for name in self._own if name != self._function and (is_first or name != "shape")]
+        changes = [{name: each} for name in names for value in self._own[name][1:] for each in varying.both_ways(value)]
+        for own in groups.values():
             yield from filter(self._unit, [one.but(**change) for one, change in zip(cycle(own), changes)])
 
     def _pairwise(self) -> Iterator[Recipe]:
@@ -177,9 +180,11 @@ class Planner:
             drawn = (self._drawn(plain, self._own, 0.8) for _ in range(_DRAWS))
             recipe = max(drawn, key=lambda each: len(self._triples_of(each) - self._triples))
             self._triples |= self._triples_of(recipe)  # Also if they do not go together, or they would be drawn again.
+            recipe = recipe.but(**{name: self._random.choice(varying.both_ways(each)) for name, each in recipe.changed})
             listed = [knob for knob in varying.knobs(recipe) if knob[0] in self._own]
             sizes = [knob for knob in listed if varying.is_size(recipe, knob)]
-            for some, count in ((sizes, self._random.choice((1, 1, 2))), (listed, self._random.choice((0, 0, 1)))):
+            others = [knob for knob in listed if knob not in sizes]
+            for some, count in ((sizes, self._random.choice((1, 1, 2))), (others, self._random.choice((0, 1, 1)))):
                 for knob in self._random.sample(some, min(count, len(some))):
                     recipe = varying.turned(recipe, knob, self._random, far=True)
             if self._unit(recipe) and all(work(each.facts) <= MOST_WORK for each in sketch(recipe).subjects[:1]):

@@ -32,6 +32,7 @@ class Scheme:
     shared_scales: bool  # Operators that only move values have one scale for all of their tensors.
     per_channel: bool
     weight_steps: int  # The stored value of the largest weight.
+    weight_zero: float = 0.5  # Of unsigned weights.
 
 
 def quantized(case: Case, values: Mapping[Port, FloatArray], dtype: DataType, scheme: Scheme) -> Case:
@@ -114,7 +115,7 @@ def _weights(layer: Layer, source: TensorInfo | None, scheme: Scheme) -> dict[st
     weights = _signed_weights(layer, replace(scheme, per_channel=False) if _is_unsigned(source) else scheme)
     if _is_unsigned(source):
         assert weights.info.quantization is not None
-        quantization = replace(weights.info.quantization, zero_point=128 - (127 - scheme.weight_steps > 9) * 9)
+        quantization = replace(weights.info.quantization, zero_point=round(256 * scheme.weight_zero))
         info = replace(weights.info, dtype=DataType.QASYMM_U8, quantization=quantization)
         weights = Tensor.from_real(weights.real, info)
     bias = layer.weights.get("bias")

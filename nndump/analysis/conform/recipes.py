@@ -48,7 +48,12 @@ SCALES: Choices = {
     "output_range": (1.0, 0.5, 3.0, 0.2),
     "shared_scales": (True, False),
 }
-WEIGHTS: Choices = {"per_channel": (True, False), "weight_steps": (127, 63), "int8_weights": (False, True)}
+WEIGHTS: Choices = {
+    "per_channel": (True, False),
+    "weight_steps": (127, 63),
+    "weight_zero": (0.5, 0.36, 0.62),
+    "int8_weights": (False, True),
+}
 GENERAL: Choices = {**VALUES, **FUSED, **SUMS, **NEIGHBOURS, **SCALES, **WEIGHTS}
 
 
@@ -75,6 +80,7 @@ class Recipe:
         unused = {"int8_weights"}
         if self.dtype == "float32":
             unused = {*SCALES, *(() if merged.get("int8_weights") else WEIGHTS)}
+        unused |= {"per_channel" if self.dtype == "uint8" else "weight_zero"}
         kept = (each for each in merged.items() if each[0] in known and each[0] not in unused)
         return replace(self, changed=tuple(sorted(each for each in kept if each[1] != known[each[0]][0])))
 
@@ -160,8 +166,10 @@ class _Builder(CaseBuilder):
         if source.startswith("Pad"):
             padding = [(0, 0), (1, 1), (1, 1), (0, 0)] if source == "Pad" else [(0, 0), (0, 0), (0, 0), (1, 2)]
             inner = [size - sum(sides) for size, sides in zip(shape, padding, strict=True)]
-            # Mostly negative, so that the zeros show in a maximum.
-            x = super().values(inner, 2 * low if low < 0 else low, high / 2 if low < 0 else high)
+            # Mostly negative, so that the zeros show in a maximum, unless a clamp would then hide all.
+            x = super().values(
+                inner, *((2 * low, high / 2) if low < 0 and self.chosen["fused"] == "none" else (low, high))
+            )
             return self.add("Pad", x, padding=tuple(padding), mode="Constant", value=0.0)
         return self.neighbour(source, super().values(shape, low, high))
 
@@ -179,7 +187,8 @@ def sketched(recipe: Recipe, layout: str = "NHWC") -> tuple[Case, int]:
     """In float32, with the id of the operator's own layer."""
     net, found = _Builder(recipe), cases_of(recipe.type)
     try:
-        own = last = found.build(net, **{name: recipe[name] for name in found.choices})
+        last = found.build(net, **{name: recipe[name] for name in found.choices})
+        own = Port(max(layer.id for layer in net.layers.values() if layer.type == recipe.type))
         require(net.operands > 1 or net.chosen["other_magnitude"] == 1, "it has one operand")
         if net.chosen["fused"] != "none":
             last = net.neighbour(net.chosen["fused"], last)

@@ -21,6 +21,7 @@ from nndump.core import Array
 
 # Weights, where the usual is 1. A failure may be another bug's, and a pass may only hide the fault.
 _OTHER_FAILURE, _SHARED_FAILURE, _FAINT_PASS, _VEILED_PASS = 0.1, 0.02, 0.08, 0.3
+_SMALL_PASS, _FEW_VALUES = 0.6, 24
 _PASS, _LUCKY_PASS = 3.0, 0.3  # What a condition pays for one, where it gains 1 for a failure.
 _RULE = 1.7  # The length of one with no tests, in the unit of their costs.
 _NATS = 6.0  # In that unit.
@@ -60,7 +61,7 @@ class Evidence(NamedTuple):
 
     @property
     def clear(self) -> list[Trial]:
-        return [each for each, weight in self.passes.items() if weight == 1]
+        return [each for each, weight in self.passes.items() if weight >= _SMALL_PASS]
 
     @property
     def passed(self) -> float:
@@ -164,7 +165,10 @@ def _weight(passed: Trial, example: Trial) -> float:
     if passed.faint > example.faint:
         return _FAINT_PASS
     added = {name for name, _ in passed.recipe.changed} - {name for name, _ in example.recipe.changed}
-    return 1.0 if added.isdisjoint((*NEIGHBOURS, *FUSED)) else _VEILED_PASS
+    if not added.isdisjoint((*NEIGHBOURS, *FUSED)):
+        return _VEILED_PASS
+    own, theirs = (int(each.subjects[0].facts.get("output elements", 0)) for each in (passed, example))
+    return _SMALL_PASS if own < min(_FEW_VALUES, theirs / 4) else 1.0
 
 
 def _surprise(rules: Sequence[Rule], failed: int, passed: Array) -> Array:
@@ -176,7 +180,7 @@ def _surprise(rules: Sequence[Rule], failed: int, passed: Array) -> Array:
     if any(rule.by_chance for rule in rules):
         return np.asarray(_REPEATED * entropy / _NATS)
     # Tests that were still changing when the runs ran out may only have fitted by accident.
-    each = _PASS_AGAINST_TESTS if all(rule.borne_out for rule in rules) else 0.0
+    each = _PASS_AGAINST_TESTS / (1 if all(rule.borne_out for rule in rules) else 3)
     return np.asarray((entropy + _INEXACT * np.minimum(passed, 2) + each * passed) / _NATS)
 
 

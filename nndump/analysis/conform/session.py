@@ -148,9 +148,7 @@ class Session:
     def _worth_running(self, recipe: Recipe) -> Recipe | None:
         """With other choices where its own are known to be declined, or to meet a bug."""
         tried = [each for unit, own in self.lab.by_unit.items() if unit.type == recipe.type for each in own]
-        return self.learner.unmasked(
-            within_support(recipe, [each for each in tried if each.recipe.type == recipe.type])
-        )
+        return self.learner.unmasked(within_support(recipe, tried))
 
     def _test(self, batch: Sequence[Recipe]) -> None:
         failed = []

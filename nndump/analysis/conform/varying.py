@@ -102,6 +102,12 @@ def turned(recipe: Recipe, knob: Knob, random: Random, *, far: bool) -> Recipe:
     return recipe.but(**{name: _put(recipe[name], place, new)})
 
 
+def both_ways(value: Any) -> list[Any]:
+    """A pair of numbers is mostly of the height and the width, which a kernel may treat differently."""
+    is_pair = isinstance(value, tuple) and len(value) == 2 == len(_numbers(value))
+    return list(dict.fromkeys((value, value[::-1]))) if is_pair else [value]
+
+
 def one_change(recipe: Recipe, random: Random) -> list[Recipe]:
     """Every other listed value of each choice, each pair reversed, and each knob turned a little, a lot and back."""
     listed = choices_of(recipe.type)
@@ -113,7 +119,7 @@ def one_change(recipe: Recipe, random: Random) -> list[Recipe]:
         plain = listed[name][0]
         if isinstance(plain, tuple) and len(plain) == len(value):
             found += [recipe.but(**{name: _put(value, (index,), each)}) for index, each in enumerate(plain)]
-            found += [recipe.but(**{name: value[::-1]})] * (len(value) == 2)
+            found += [recipe.but(**{name: each}) for each in both_ways(value)]
     return [each for each in dict.fromkeys(found) if each != recipe]
 
 
