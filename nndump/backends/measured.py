@@ -32,6 +32,7 @@ class Measurements:
         self.tables: dict[str, dict[str, Deviation]] = {precision: {} for precision in _CEILINGS}
         self.keeps_float32: bool | None = None  # None until a float32 layer has been seen.
 
+    @np.errstate(all="ignore")  # As for the logarithm of a zero.
     def add(self, layer: Layer, inputs: Sequence[FloatArray], actual: FloatArray) -> bool:
         """From a layer's real inputs and the device's real first output. False if that is more than rounding."""
         info = layer.outputs[0]

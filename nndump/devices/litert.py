@@ -67,6 +67,7 @@ class LiteRt(WorkerDevice):
         start = {"kernels": kernels, "library": found, "options": dict(settings or {})}
         super().__init__(name, backend or (None if library else kernels), timeout, start, installed=available())
         self._kernels = kernels
+        self._slow_imports = ["ml_dtypes"] if kernels == "gpu" else []
         self.resizes = kernels != "gpu"  # That compiles for the sizes in the file.
         self._start_advice = "; check the library's path and its options" if library else ""
         if kernels == "reference":

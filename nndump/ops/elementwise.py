@@ -193,7 +193,8 @@ def _binary_case(net: CaseBuilder, shape: Shape, other: str, constant: str, firs
     smaller = {"same": shape, "channels": shape[-1:], "one": (1,), "rows": (*shape[:-1], 1), "lower": shape[1:] or (1,)}
     smaller |= {"itself": shape, "spread channels": (*(1 for _ in shape[1:]), shape[-1]), "scalar": ()}
     smaller |= {"each batch": (shape[0], *smaller["spread channels"][1:]), "one batch": (1, *shape[1:])}
-    shapes = [smaller[other], shape] if first else [shape, smaller[other]]
+    shapes = [smaller["rows"], smaller["spread channels"]] if other == "both" else [shape, smaller[other]]
+    shapes = shapes[::-1] if first else shapes
     if other == "scalar":  # As converters write one.
         require(net.kind != "LogicalBinary", "its operands are no constants")
         constant = "first" if first else "second"
@@ -207,18 +208,8 @@ def _binary_case(net: CaseBuilder, shape: Shape, other: str, constant: str, firs
 
 
 def _binary_cases(**choices: Sequence[Any]) -> Cases:
-    others = (
-        "same",
-        "channels",
-        "one",
-        "rows",
-        "lower",
-        "spread channels",
-        "each batch",
-        "one batch",
-        "itself",
-        "scalar",
-    )
+    smaller = ("same", "channels", "one", "scalar", "rows", "lower", "spread channels", "each batch", "one batch")
+    others = (*smaller, "both", "itself")
     constants = ("none", "second", "first")
     return cases(_binary_case, shape=RANKS, other=others, constant=constants, first=(False, True), **choices)
 

@@ -45,9 +45,11 @@ def _dense_backward(layer: Layer, inputs: Sequence[FloatArray], output: FloatArr
     return [times(gradient, weights_of(layer, inputs[1:]).astype(np.float32)).reshape(len(gradient), *inputs[0].shape)]
 
 
-def _dense_case(net: CaseBuilder, shape: Shape, channels: int, bias: bool, keeps_rank: bool) -> Port:
-    x, weights = net.values(shape), drawn_weights(net, (channels, shape[-1]), channels, bias)
-    return net.own(x, output=net.info(x).shaped((None,) * len(shape) if keeps_rank else None), weights=weights)
+def _dense_case(net: CaseBuilder, shape: Shape, channels: int, bias: bool, outer_axes: str) -> Port:
+    depth = math.prod(shape[1:]) if outer_axes == "flattened" else shape[-1]
+    x, weights = net.values(shape), drawn_weights(net, (channels, depth), channels, bias)
+    output = net.info(x).shaped((None,) * len(shape) if outer_axes == "kept" else None)
+    return net.own(x, output=output, weights=weights)
 
 
 def _adjugate(x: FloatArray) -> FloatArray:
@@ -109,6 +111,7 @@ def _matmul_case(net: CaseBuilder, batches: tuple[Shape, Shape], sizes: Shape, c
 
 _BATCHES = (((2,), (2,)), ((), ()), ((1, 3), (1, 3)), ((2, 3), (2, 3)), ((3,), ()), ((2, 3), (1, 3)))
 _PRODUCTS = ((6, 5, 7), (8, 16, 8), (3, 19, 17), (1, 12, 9))
+_OUTER_AXES = ("merged", "kept", "flattened")
 _ROWS = ((1, 19), (3, 19), (1, 64), (1, 6, 19), (2, 3, 16), (1, 2, 3, 5))
 register(
     Op(
@@ -119,7 +122,7 @@ register(
         _dense_shape,
         lambda layer, inputs, output: product_cost(layer, inputs, output, math.prod(inputs[0]) * output[-1]),
         _dense_backward,
-        cases(_dense_case, shape=_ROWS, channels=(7, 1, 16), bias=(True, False), keeps_rank=FLAG),
+        cases(_dense_case, shape=_ROWS, channels=(7, 1, 16), bias=(True, False), outer_axes=_OUTER_AXES),
         forms=DENSE,
     ),
     Op(

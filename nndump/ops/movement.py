@@ -261,7 +261,7 @@ register(
     moving(
         "Splitter",
         splitter,
-        cases(_split_case, shape=RANKS, axis=_AXES, lengths=((4, 4), (3, 3, 3), (2, 5))),
+        cases(_split_case, shape=RANKS, axis=_AXES, lengths=((4, 4), (3, 3, 3), (2, 5), (1, 1, 1, 1, 1))),
         expand=_sliced_apart,
         forms=ALONG_AXES,
     ),

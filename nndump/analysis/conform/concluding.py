@@ -10,7 +10,7 @@ from nndump.analysis.conform.conditions import Condition
 from nndump.analysis.conform.facts import subject, working_layers
 from nndump.analysis.conform.lab import Lab, Status, Trial
 from nndump.analysis.conform.learning import Learner
-from nndump.analysis.conform.recipes import choices_of, family_of
+from nndump.analysis.conform.recipes import SUMS, choices_of, family_of
 from nndump.analysis.conform.results import Bug, Rewrite
 from nndump.analysis.conform.rules import Rule, needed
 from nndump.analysis.debugging.cutting import FailingPiece
@@ -144,28 +144,28 @@ def grouped(rules: Sequence[Explained]) -> list[list[Explained]]:
 
 
 def _is_one_bug(one: Explained, other: Explained) -> bool:
-    """They must have a cause or a remedy in common, and their conditions too must point the same way."""
+    """They need a cause or a remedy in common. The less their operators are related, the more their tests must be."""
     first, second = one.rule.condition, other.rule.condition
-    is_known = is_explained(one.finding) and is_explained(other.finding)
     is_imitated = one.finding.fault and other.finding.fault  # Any other cause only describes the values.
     if one.rule.symptom is not other.rule.symptom or (is_imitated and one.finding.cause is not other.finding.cause):
         return False
+    is_known = is_explained(one.finding) and is_explained(other.finding)
     same_cause = is_known and _gist(one.finding) == _gist(other.finding)
-    same_types = {unit.dtype for unit in first.units} == {unit.dtype for unit in second.units}
-    is_related = not _families(first).isdisjoint(_families(second))
-    by_chance = one.rule.by_chance or other.rule.by_chance  # Then its tests are only a sketch.
     same_remedy = not set(one.rewrites).isdisjoint(other.rewrites)
-    are_sums = all("extreme" in choices_of(each.rule.example.recipe.type) for each in (one, other))
-    if by_chance and (same_cause or same_remedy) and are_sums:
-        return True
-    if set(first.tests) == set(second.tests):
-        is_alike = same_cause or (not is_known and same_types and not by_chance)
-        return is_alike or (is_related and bool(first.tests))
-    same_operator = not {unit.title for unit in first.units}.isdisjoint(unit.title for unit in second.units)
+    if one.rule.by_chance or other.rule.by_chance:  # Its tests are only a sketch, and one kernel does all sums.
+        if all(SUMS.keys() <= choices_of(each.rule.example.recipe.type).keys() for each in (one, other)):
+            return same_cause or same_remedy
+    elif not first.tests and not second.tests:  # A type that does not work at all.
+        same_types = {unit.dtype for unit in first.units} == {unit.dtype for unit in second.units}
+        return same_cause or (same_types and not is_known)
+    same_tests = bool(first.tests) and set(first.tests) == set(second.tests)
     same_fact = not {test.fact for test in first.tests}.isdisjoint(test.fact for test in second.tests)
-    if same_operator:
-        return same_cause or (same_remedy and (same_fact or _needs(one) == _needs(other)))
-    return same_fact and (same_cause or (same_remedy and (is_related or not is_known)))
+    if not {unit.title for unit in first.units}.isdisjoint(unit.title for unit in second.units):
+        return same_tests or same_cause or (same_remedy and (same_fact or _needs(one) == _needs(other)))
+    if not _families(first).isdisjoint(_families(second)):
+        return same_fact and (same_cause or same_remedy)
+    same_test = not set(first.tests).isdisjoint(second.tests)
+    return same_test and same_cause and one.finding.cause is not Cause.SHAPE
 
 
 def _families(condition: Condition) -> set[object]:

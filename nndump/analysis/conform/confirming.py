@@ -120,12 +120,13 @@ class Confirmer:
     def _meeting_without(self, name: str) -> Iterator[Recipe]:
         """Cases that meet the condition in another way than by this choice of its example's."""
         rule, example = self.rule, self.rule.example.recipe
+        tries = _TRIES if rule.symptom is Status.WRONG else _POOL  # Cases that meet a crash's will not run later.
         listed = [value for value in choices_of(example.type)[name] if value != example[name]]
         for base in (
             example.but(**{name: value}) for value in self.random.sample(listed, min(len(listed), _WITNESSES))
         ):
             changed = [each for each in varying.one_change(base, self.random) if each[name] == base[name]]
-            others: Iterable[Recipe] = self.random.sample(changed, min(len(changed), _TRIES))
+            others: Iterable[Recipe] = self.random.sample(changed, min(len(changed), tries))
             for own in sketch(base).subjects[:1]:
                 for test in (each for each in rule.condition.tests if not each.holds(own.facts)):
                     others = chain(_aimed(base, own.facts, rule.example.subjects[0].facts, test.fact), others)

@@ -245,6 +245,7 @@ def _weights(layer: Layer, infos: Sequence[TensorInfo]) -> _Found:
             yield "groups", channels // weights.shape[3]
     elif infos[0].size:
         yield "rows", infos[0].size // weights.shape[-1]
+        yield "flattened input", _shape(infos[0])[-1:] != weights.shape[-1:]
     if quantization := weights.info.quantization:
         stored = weights.data
         yield "weight scale for each channel", len(quantization.scales) > 1
@@ -296,6 +297,10 @@ def _parameters(layer: Layer, infos: Sequence[TensorInfo]) -> _Found:
             yield name, _rounded(float(value))
         elif isinstance(value, tuple) and value:
             yield from _sequence(name, value, shape, layer)
+    for end in (each for each in ("begin", "end") if f"{each}_mask" in layer.params):
+        places = enumerate(zip(layer.params[end], shape, strict=False))
+        inner = (axis for axis, (place, size) in places if place not in (0, size, -size))
+        yield f"{end} mask in effect", any(layer.params[f"{end}_mask"] >> axis & 1 for axis in inner)
     if isinstance(axis := layer.params.get("axis"), int) and shape:
         yield "axis from the last", len(shape) - 1 - axis
         yield from (("length of the axis", size) for size in shape[axis : axis + 1])

@@ -27,7 +27,7 @@ _WORD_COSTS = {
     **dict.fromkeys(("scale", "scales", "source's", "border", "quantization", "window", "windows"), 0.4),
 }
 _ALONE = {("source", NO_SOURCE), ("reader", NO_READER)}  # Either would clear nearly every operator of a real model.
-_NO_SIZES = {"zero", "weight", "rank", "less"}  # Words of whole numbers that no kernel divides into vectors.
+_NO_SIZES = {"zero", "weight", "rank", "less", "mask"}  # Words of whole numbers that no kernel divides into vectors.
 _OWN_SCALES = {f"{role} scale" for role in ("input", "second input", "constant", "output")}  # Each case has others.
 _NEAR, _UNIT_NEAR = 0.1, 0.3
 _LUCKY_SHARE = 0.3

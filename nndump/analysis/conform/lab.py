@@ -315,7 +315,8 @@ class Lab:
         if is_wide and share <= thresholds.COARSE_KERNEL_SHARE:
             self._on_close(made, outcome)
             return Status.UNDECIDED
-        return Status.WRONG if is_gross or outcome.wrong else Status.UNDECIDED
+        is_wrong = (is_gross or outcome.wrong) and not _differs_only_at_ties(made, outcome.observed.outputs)
+        return Status.WRONG if is_wrong else Status.UNDECIDED
 
 
 def _error_share(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
@@ -335,6 +336,18 @@ def _is_smooth(made: Made) -> bool:
     is_clamped = facts["fused activation"] and not layer.outputs[0].step
     is_coarse = traits(layer).discontinuous or "input_quantization" in layer.params
     return len(made.subjects) == 1 and not is_coarse and not is_clamped
+
+
+def _differs_only_at_ties(made: Made, actual: Sequence[Tensor]) -> bool:
+    """A device that computes in float may not get quite the same number from two tensors with unlike scales."""
+    layer, own = made.layer, traits(made.layer)
+    if not (own.discontinuous and own.elementwise and len(set(layer.inputs)) == 2):
+        return False
+    values = replayed(made.graph, made.source.inputs)
+    x, y = (values[port] for port in layer.inputs)
+    ties = np.isclose(x.real, y.real, atol=1e-6) & (x.info.quantization != y.info.quantization)
+    pairs = zip(actual, made.expected, strict=True)
+    return all(given.shape == ties.shape and (ties | (given.data == right.data)).all() for given, right in pairs)
 
 
 def _is_disputed(made: Made, outcome: Outcome, expected: Sequence[Tensor]) -> bool:

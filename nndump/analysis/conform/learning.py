@@ -31,6 +31,7 @@ class Learner(Rulebook):
         self._plain, self._seed = plain, seed
         self._learnt: list[Rule] = []  # Also those that were dropped since.
         self._taken_in: set[Trial] = set()  # If one of these is left out again, it gets a rule of its own.
+        self._left: set[Unit] = set()  # Each has left a rule that it had joined, and may not do so again.
         self._settled: dict[Rule, tuple[Condition, int]] = {}  # With the number of its units' cases at the time.
 
     def learn(self, among: Collection[str] | None = None, *, fatal_only: bool = False) -> None:
@@ -59,16 +60,24 @@ class Learner(Rulebook):
         rule, trial = self.meeting(recipe, self.rules), self.lab.done.get(recipe)
         if not rule or (trial and not trial.failed):
             return recipe
-        # A unit may have joined on one case, and no rule should keep away all that could refute it.
-        own = sketch(recipe).subjects[0]
-        known = sum(rule.covers(each.subjects[:1]) for each in self.lab.by_unit[own.unit])
-        if not trial and rule.symptom is Status.WRONG and rule.covers([own]) and known < 2:
+        if not trial and self._may_refute(recipe, rule):
             return recipe
         plainer = (recipe.without(name) for name in (*needed(rule.example.recipe), "source", "reader"))
         passes = (each for each in self.lab.by_unit[rule.example.subjects[0].unit] if each.status is Status.PASSED)
         nearer = (each for passed in passes for each in varying.towards(recipe, passed.recipe))
         others = chain(plainer, islice(nearer, 2 * _PROBES))
         return next((each for each in others if sketch(each).subjects and not self.meeting(each, self.rules)), None)
+
+    def _may_refute(self, recipe: Recipe, rule: Rule) -> bool:
+        """No rule may keep away all that could: its unit's first cases, and some that meet it in another way."""
+        own = sketch(recipe).subjects[0]
+        if not rule.covers([own]):
+            return False
+        if rule.runs_left > 0 and any(recipe == recipe.without(name) for name in needed(rule.example.recipe)):
+            rule.runs_left -= max(self.lab.cost(rule.symptom), _PROBES)
+            return True
+        known = sum(rule.covers(each.subjects[:1]) for each in self.lab.by_unit[own.unit])
+        return rule.symptom is Status.WRONG and known < 2
 
     def _fails_like(self, trial: Trial, other: Trial) -> bool:
         return other.status is trial.status and not self.is_explained(other)
@@ -87,7 +96,8 @@ class Learner(Rulebook):
             example.status = Status.UNDECIDED
             self.lab.runner.note(f"a case of {unit.title} failed once, and never again.")
             return
-        earlier = sum(any(each[:2] == unit[:2] for each in rule.condition.units) for rule in self._learnt)
+        own = (rule for rule in self._learnt if any(each.title == unit.title for each in rule.condition.units))
+        earlier = sum(1 if rule in self.rules else 3 for rule in own)  # One that was dropped since was a waste of runs.
         rule = Rule(example, Condition(frozenset({unit})), not all(repeats), self._depends_on_values(example))
         rule.runs_left = sum(_RUNS[earlier : earlier + 1])
         for other in self.run(self._in_other_types(example.recipe)):  # So that no test rests on a fact of one type.
@@ -152,6 +162,11 @@ class Learner(Rulebook):
 
     def _settle(self, rule: Rule) -> None:
         """It loses the tests that too few cases bear out, and becomes one with rules with which that is shorter."""
+        own = rule.example.subjects[0].unit
+        passing = {each.subjects[0].unit for each in self.evidence(rule).inside(rule.condition).clear}
+        doubted = {unit for unit in passing - self._left - {own} if not self._holds_for(rule, unit)}
+        rule.condition = replace(rule.condition, units=rule.condition.units - doubted)
+        self._left |= doubted
         self._shorten(rule)
         while shorter := [(*found, some) for some in self._unions(rule) if (found := self.covering(some))[1] < 0]:
             condition, _, some = min(shorter, key=lambda each: each[1])

@@ -34,6 +34,7 @@ _DTYPE = "dtype of the case"
 _GENERAL_SHARE = 0.25  # Of the cases, in which a general choice is not its plainest.
 # Cases of each unit beyond the pairwise ones, for each of its operator's listed values.
 _MORE, _MORE_WITH_WINDOWS = 0.33, 1.0
+_RARER_SHARE = 0.6
 _REFUSALS = 4  # Of a choice that no case was taken with, after which no more have it.
 _DRAWS = 4  # For each of those, of which the one that is least like the others runs.
 
@@ -95,7 +96,7 @@ class Planner:
             more /= math.sqrt(len({unit and unit[0] for unit in self._units}))
         self._triples = {triple for recipe in found for triple in self._triples_of(recipe)}
         for recipe in self.plain:
-            found += filter(None, (self._odd(recipe) for _ in range(round(more))))
+            found += filter(None, (self._odd(recipe) for _ in range(round(more * self._share(recipe)))))
         return list(dict.fromkeys(found))
 
     def in_pairs(self, effort: float) -> list[Recipe]:
@@ -104,10 +105,17 @@ class Planner:
         found = []
         count = effort * (len(pairs) if _comes_first(self.kind) else len(pairs) / 4 if is_fusing(self.kind) else 0.5)
         for recipe in self.plain:
-            for name, value in (self._random.sample(pairs, len(pairs)) * 9)[: int(count + self._random.random())]:
+            for name, value in (self._random.sample(pairs, len(pairs)) * 9)[
+                : int(count * self._share(recipe) + self._random.random())
+            ]:
                 paired = recipe.but(**{name: value})
                 found.append(self._dressed(paired, self._own, 0.25) or paired)
         return found
+
+    def _share(self, plain: Recipe) -> float:
+        """Of the cases beyond the pairwise ones. Kernels of the rarer types are mostly those of int8."""
+        has_int8 = any(each.dtype == "int8" for each in self.plain)
+        return _RARER_SHARE if has_int8 and plain.dtype not in ("float32", "int8") else 1.0
 
     def _one_at_a_time(self) -> Iterator[Recipe]:
         """Most models make the plainest choices, and pairs seldom leave all but one so.

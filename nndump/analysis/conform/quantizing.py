@@ -33,6 +33,7 @@ class Scheme:
     per_channel: bool
     weight_steps: int  # The stored value of the largest weight.
     weight_zero: float = 0.5  # Of unsigned weights.
+    same_scale: bool = False  # Every tensor whose range is free has the same, for which kernels have a shorter way.
 
 
 def quantized(case: Case, values: Mapping[Port, FloatArray], dtype: DataType, scheme: Scheme) -> Case:
@@ -78,7 +79,11 @@ def _sharing_scales(graph: Graph, scheme: Scheme) -> list[list[Port]]:
             own = (*layer.inputs, *(Port(layer.id, slot) for slot in range(len(layer.outputs))))
             joined = sorted({each for port in own for each in groups.get(port, ())})
             groups |= dict.fromkeys(joined, joined)
-    return list({group[0]: group for group in groups.values()}.values())
+    distinct = list({group[0]: group for group in groups.values()}.values())
+    free = [group for group in distinct if not any(traits(graph[port.layer]).output_range for port in group)]
+    if scheme.same_scale and free:
+        return [[port for group in free for port in group], *(group for group in distinct if group not in free)]
+    return distinct
 
 
 def _quantization(

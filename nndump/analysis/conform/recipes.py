@@ -35,7 +35,7 @@ _ACTIVATIONS = {
 _WITH_CONSTANTS = ("Addition", "Multiplication", "Subtraction")
 _SHOWN = "Multiplication, and the model"  # Both read the output.
 # The first of each is the plainest.
-VALUES: Choices = {"magnitude": (1.0, 12.0, 0.0625), "other_magnitude": (1.0, 0.1, 6.0)}
+VALUES: Choices = {"magnitude": (1.0, 12.0, 0.0625, 50.0), "other_magnitude": (1.0, 0.1, 6.0)}
 FUSED: Choices = {"fused": ("none", "ReLu", "ReLu6", "ReLu1")}
 SUMS: Choices = {"extreme": (False, True)}  # Most values lie near the ends of their range.
 NEIGHBOURS: Choices = {
@@ -47,6 +47,7 @@ SCALES: Choices = {
     "output_zero": (0.4, 0.5, 0.0, 0.75),
     "output_range": (1.0, 0.5, 3.0, 0.2),
     "shared_scales": (True, False),
+    "same_scale": (False, True),
 }
 WEIGHTS: Choices = {
     "per_channel": (True, False),
@@ -112,6 +113,8 @@ def choices_of(kind: str) -> Choices:
     general = {**VALUES, **NEIGHBOURS, **SCALES}
     if (record.rounding, record.operands) != (Rounding.COPY, Operands.ORDERED):  # Only joins may be asked to rescale.
         del general["shared_scales"]
+    if record.discontinuous:  # Equal values would be ties, which a device that computes in float may break either way.
+        del general["same_scale"]
     if is_fusing(kind):
         general |= FUSED
     if record.sum_length is not one_term and record.rounding is Rounding.MULTIPLIER:

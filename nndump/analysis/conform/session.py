@@ -143,7 +143,9 @@ class Session:
             self._progress(task, self._done, max(self._total, self._done + 1))
             chunk = recipes[start : start + self.lab.pack]
             self._done += len(chunk)
-            yield from self.learner.run(chunk if as_is else filter(None, map(self._worth_running, chunk)))
+            yield from (
+                self.learner.run(chunk) if as_is else self.lab.trials(filter(None, map(self._worth_running, chunk)))
+            )
 
     def _worth_running(self, recipe: Recipe) -> Recipe | None:
         """With other choices where its own are known to be declined, or to meet a bug."""

@@ -25,6 +25,7 @@ _CONCLUSIVE = {Cause.UNWRITTEN, Cause.LAYOUT}
 _OF_A_COPY = {*_CONCLUSIVE, Cause.CHANNEL_ORDER, Cause.SHIFT}
 
 
+@np.errstate(all="ignore")  # A device may give values near the largest float.
 def explain_failure(trials: Sequence[Trial], budget: Budget) -> tuple[list[Finding], list[Problem]]:
     """Findings and warnings for a segment that is outside its band in the first of these trials."""
     sole = trials[0].segment.sole_layer

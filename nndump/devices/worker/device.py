@@ -66,10 +66,11 @@ class WorkerDevice:
         self._settings = dict(settings)
         self._start_advice = ""
         self._crash_cause = f"the device is {name}"
+        self._slow_imports: Sequence[str] = ()  # Of its engine's. They must be safe to fork after.
         self._child: Child | None = None
+        self._spare: Child | None = None  # Its last fork crashed, and the next has yet to start.
         self._loaded: tuple[Path, Graph, bool] | None = None
         self._placement = Placement()
-        self._own_complaints: set[str] = set()  # A fresh process has ended with each, so it is no sign of damage.
 
     def run(self, model: Path, inputs: Sequence[Tensor]) -> Run:
         return self.run_sequence(model, [inputs])[0]
@@ -78,9 +79,9 @@ class WorkerDevice:
         return self._run(fed_in_order(self, model, requests), {})
 
     def close(self) -> None:
-        if self._child:
-            self._child.close()
-        self._child = self._loaded = None
+        for child in filter(None, (self._child, self._spare)):
+            child.close()
+        self._child = self._spare = self._loaded = None
 
     def _loading(self, given: Fed, keep_all: bool) -> tuple[bytes, dict[str, object]]:
         """The arguments of the engine's `load`."""
@@ -97,14 +98,11 @@ class WorkerDevice:
         try:
             return self._attempt(requests, keep)
         except Crash as crash:
-            complaint = re.sub(r"\d+", "", last_words(crash.log, complaints_only=True))
-            if not used and complaint:
-                self._own_complaints.add(complaint)
-            if not used or complaint in self._own_complaints:
+            if not used:
                 raise
             # An earlier model may have damaged the process, so this one is blamed only if it crashes a fresh one.
             note = f"{crash} It ran in a fresh process, so an earlier run may be to blame."
-            return [replace(run, notes=(*run.notes, note)) for run in self._run(requests, keep)]
+            return [replace(run, notes=(*run.notes, note)) for run in self._attempt(requests, keep)]
 
     def _attempt(self, requests: Sequence[Fed], keep: Mapping[int, Port]) -> list[Run]:
         first, runs = requests[0], []
@@ -122,13 +120,16 @@ class WorkerDevice:
         except Refusal:
             self._loaded = None
             raise
-        except BaseException:
-            self.close()
+        except BaseException as error:
+            if isinstance(error, Crash) and child.renewed():
+                self._spare, self._child, self._loaded = child, None, None
+            else:
+                self.close()
             raise
         return runs
 
     def _started(self) -> Child:
-        child = Child(self.runtime.engine)
+        child, self._spare = self._spare or Child(self.runtime.engine, self._slow_imports), None
         reply = child.ask("start", [self._settings], max(self.timeout, DEFAULT_TIMEOUT))
         if reply is None or "error" in reply:
             cause = self._cause(reply["error"], child.log) if reply else f"its process ended{because(child.log)}"
