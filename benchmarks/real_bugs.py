@@ -144,7 +144,12 @@ def _agree(
     actual: Sequence[np.ndarray] | None, expected: Sequence[np.ndarray], steps: int = _STEPS, share: float = _SHARE
 ) -> bool:
     def is_near(one: np.ndarray, other: np.ndarray) -> bool:
-        most = share * np.abs(other).max() if other.dtype.kind == "f" else steps * 256 ** (other.itemsize > 1)
+        most = (
+            share * np.abs(other).max()
+            if other.dtype.kind == "f"
+            else {1: steps, 2: 256 * steps}.get(other.itemsize, 0)
+        )
+        most *= other.dtype != bool
         same_shape = one.squeeze().shape == other.squeeze().shape
         return same_shape and bool(np.abs(one.ravel().astype(float) - other.ravel()).max() <= most)
 

@@ -113,8 +113,9 @@ class Confirmer:
             :2
         ]:  # What of it keeps the fault away?
             wanted += islice(filter(self._open, varying.towards(rule.example.recipe, passed.recipe)), 4)
-        for name in filter(self._is_new, needed(rule.example.recipe)):
-            wanted += islice(self._meeting_without(name), 3)
+        for name in needed(rule.example.recipe):
+            if self._is_new((name, frozenset(_facts(rule.condition)))):
+                wanted += islice(self._meeting_without(name), 2)
         return bool(self._run(wanted))
 
     def _meeting_without(self, name: str) -> Iterator[Recipe]:

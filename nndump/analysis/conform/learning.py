@@ -11,7 +11,7 @@ from nndump.analysis.conform.confirming import Confirmer
 from nndump.analysis.conform.facts import Unit, working_layers
 from nndump.analysis.conform.lab import Lab, Status, Trial
 from nndump.analysis.conform.planning import nearest
-from nndump.analysis.conform.recipes import Recipe, choices_of, family_of, function_choice
+from nndump.analysis.conform.recipes import NEIGHBOURS, Recipe, choices_of, family_of, function_choice
 from nndump.analysis.conform.rules import Rule, Rulebook, needed
 from nndump.analysis.conform.sketching import sketch
 from nndump.ops import OPS
@@ -55,18 +55,22 @@ class Learner(Rulebook):
     def never_works(self, unit: Unit) -> bool:
         return any(unit in rule.condition.units and not rule.condition.tests for rule in self.rules)
 
-    def unmasked(self, recipe: Recipe) -> Recipe | None:
-        """A case that a known bug spoils tests none of its other choices. This keeps them, and avoids that bug."""
+    def unmasked(self, recipe: Recipe) -> list[Recipe]:
+        """A case that a known bug spoils tests none of its other choices. These keep them, and avoid that bug."""
         rule, trial = self.meeting(recipe, self.rules), self.lab.done.get(recipe)
-        if not rule or (trial and not trial.failed):
-            return recipe
-        if not trial and self._may_refute(recipe, rule):
-            return recipe
-        plainer = (recipe.without(name) for name in (*needed(rule.example.recipe), "source", "reader"))
+        if not rule or (not trial.failed if trial else self._may_refute(recipe, rule)):
+            return [recipe]
+
+        def is_open(other: Recipe) -> bool:
+            return bool(sketch(other).subjects) and not self.meeting(other, self.rules)
+
+        # Each choice that the bug needs may be half of another bug, if it is of this very operator.
+        plainer = filter(is_open, (recipe.without(name) for name in needed(rule.example.recipe)))
+        if found := list(islice(plainer, _PROBES if recipe.type == rule.example.recipe.type else 1)):
+            return found
         passes = (each for each in self.lab.by_unit[rule.example.subjects[0].unit] if each.status is Status.PASSED)
         nearer = (each for passed in passes for each in varying.towards(recipe, passed.recipe))
-        others = chain(plainer, islice(nearer, 2 * _PROBES))
-        return next((each for each in others if sketch(each).subjects and not self.meeting(each, self.rules)), None)
+        return list(islice(filter(is_open, chain([recipe.without(*NEIGHBOURS)], islice(nearer, 2 * _PROBES))), 1))
 
     def _may_refute(self, recipe: Recipe, rule: Rule) -> bool:
         """No rule may keep away all that could: its unit's first cases, and some that meet it in another way."""

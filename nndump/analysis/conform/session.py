@@ -143,11 +143,10 @@ class Session:
             self._progress(task, self._done, max(self._total, self._done + 1))
             chunk = recipes[start : start + self.lab.pack]
             self._done += len(chunk)
-            yield from (
-                self.learner.run(chunk) if as_is else self.lab.trials(filter(None, map(self._worth_running, chunk)))
-            )
+            worthwhile = (each for recipe in chunk for each in self._worth_running(recipe))
+            yield from self.learner.run(chunk) if as_is else self.lab.trials(worthwhile)
 
-    def _worth_running(self, recipe: Recipe) -> Recipe | None:
+    def _worth_running(self, recipe: Recipe) -> list[Recipe]:
         """With other choices where its own are known to be declined, or to meet a bug."""
         tried = [each for unit, own in self.lab.by_unit.items() if unit.type == recipe.type for each in own]
         return self.learner.unmasked(within_support(recipe, tried))

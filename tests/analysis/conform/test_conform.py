@@ -14,6 +14,7 @@ from nndump.analysis.conform.planning import Planner, plainest
 from nndump.analysis.conform.recipes import Recipe, built, cases_of
 from nndump.devices import Crash, Placement, Refusal, Run, SetupError, Where
 from nndump.formats.models import format_named, read_graph
+from nndump.ops import compute
 from tests.report import made
 from tests.tflite_builder import litert
 
@@ -121,7 +122,8 @@ def test_avoid_says_what_was_never_tested(pool_run, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ('"schema": 1', '"schema": 2', "has schema 2"),
+        ('"schema": 1', '"schema": 2', "has schema 2, and this nndump reads 1; upgrade it"),
+        ('"schema": 1', '"schema": "1"', "give the bugs.json that"),
         ('"nndump-bugs"', '"other"', "is not a list of bugs"),
         ('"relation": "over"', '"relation": "eval"', "'eval' is no relation"),
         ('"value": 12', '"value": "12"', "is no value for"),
@@ -295,3 +297,89 @@ def test_avoid_rewrites_an_onnx_model(tmp_path):
     session = runtime.InferenceSession(path)
     (right,) = session.run(None, {session.get_inputs()[0].name: case.inputs[0].data})
     np.testing.assert_array_equal(device.run(tmp_path / "safe.onnx", case.inputs).outputs[0].data, right)
+
+
+def test_a_bug_of_a_recurrent_operator_is_laid_to_it_and_not_to_the_reshape_after_it():
+    def recurrent(graph, layer):
+        return layer.type == "Rnn"
+
+    (bug,) = conform(PlantedDevice([(recurrent, faults.crash)]), only="Rnn").bugs
+    assert bug.operators == ["Rnn"]
+
+
+def test_two_sharp_bugs_of_one_operator_do_not_become_one_that_takes_in_its_healthy_cases(tmp_path):
+    def pointwise(layer):
+        return layer.type == "Convolution2d" and layer.weights["weights"].shape[1:3] == (1, 1)
+
+    def strided(graph, layer):
+        return pointwise(layer) and max(layer.params["stride"]) > 1
+
+    def grouped(graph, layer):
+        return pointwise(layer) and layer.weights["weights"].shape[3] < faults.shape(graph, layer)[3]
+
+    device = PlantedDevice([(strided, faults.shifted), (grouped, faults.halved)])
+    result = conform(device, tmp_path / "out", only="Convolution2d", effort=0)
+    for chosen in ({}, {"stride": (2, 2)}, {"groups": 2}):
+        path, _ = model(tmp_path, "Convolution2d", kernel=(1, 1), shape=(1, 14, 14, 8), **chosen)
+        assert nndump.avoid(path, result.output).exit_code == bool(chosen), chosen
+
+
+def test_a_case_that_hides_the_fault_adds_no_test_that_a_network_would_miss(tmp_path):
+    """After a ReLU there is no negative value, so a wrong slope does not show."""
+
+    def steep(graph, layer):
+        return layer.type == "Activation" and layer.params["function"] == "LeakyReLu" and layer.params["a"] > 1
+
+    def as_relu(layer, inputs, output):
+        return np.maximum(inputs[0], 0)
+
+    (bug,) = conform(PlantedDevice([(steep, as_relu)]), only="Activation", types="float32,int8").bugs
+    assert bug.condition == "a over 1"
+
+
+def test_a_choice_that_is_always_declined_gives_way_so_that_the_others_are_tested():
+    def decline(device, graph):
+        if any(layer.params.get("mode") in ("Reflect", "Symmetric") for layer in graph):
+            raise Refusal("it only fills")
+
+    (row,) = conform(Watched([], decline), only="Pad").support
+    assert 4 <= row.declined <= 10 < row.passed / 3
+
+
+def test_comparing_equal_values_of_unlike_scales_either_way_is_no_bug():
+    def of_two(graph, layer):
+        return layer.type == "Comparison" and len(set(layer.inputs)) == 2
+
+    def by_a_hair(layer, inputs, output):
+        return compute(layer, [inputs[0] - 1e-8, inputs[1]])[0]
+
+    result = conform(PlantedDevice([(of_two, by_a_hair)]), only="Comparison", types="int8", effort=0)
+    assert result.bugs == ()
+    assert sum(row.undecided for row in result.support)
+
+
+class NeedsNames(PlantedDevice):
+    """As LiteRT's schema reads the file."""
+
+    def run(self, model, inputs):
+        from ai_edge_litert.schema_py_generated import Model
+
+        if not Model.GetRootAs(model.read_bytes()).Subgraphs(0).Name():
+            raise Crash("it reads a null pointer")
+        return super().run(model, inputs)
+
+
+def test_a_bug_in_reading_a_file_is_found_avoided_and_seen_to_be_mended(tmp_path, cli):
+    result = conform(NeedsNames([]), tmp_path / "out")
+    (bug,) = result.bugs
+    assert (bug.title, bug.condition, bug.cause) == ("Any model", "with unnamed subgraph", "crash")
+    bare, inputs = bug.reproducer / "model.tflite", [nndump.load(bug.reproducer / "input0.npy")]
+    with pytest.raises(Crash):
+        NeedsNames([]).run(bare, inputs)
+    assert nndump.avoid(model(tmp_path, "Softmax")[0], result.output).exit_code == 0
+    assert cli("avoid", bare, "--bugs", result.output).exit_code == 1
+    assert cli("avoid", bare, "--bugs", result.output, "-o", tmp_path / "safe.tflite").exit_code == 0
+    (given,) = NeedsNames([]).run(tmp_path / "safe.tflite", inputs).outputs
+    np.testing.assert_allclose(given.data, litert(bare, [inputs[0].data])[0], atol=1e-6)
+    assert conform(NeedsNames([]), against=result.output).verdict.exit_code == 0
+    assert [each.name for each in conform(softmaxes(), against=result.output).mended] == [bug.name]
