@@ -28,20 +28,19 @@ _TYPES = {"opencv": "float32", "tflm": "float32,int8,int16"}  # That the sweep c
 _TIMES_THE_SWEEP, _MEGABYTES = 5, 1500
 
 
-def _timed(command: Sequence[object]) -> tuple[float, float]:
-    """Seconds on the clock, and of the CPU."""
-    start, before = time.monotonic(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+def _seconds(command: Sequence[object]) -> float:
+    start = time.monotonic()
     subprocess.run([sys.executable, "-B", *map(str, command)], stdout=subprocess.DEVNULL, check=False)
-    return time.monotonic() - start, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+    return time.monotonic() - start
 
 
 def _program(runtime: Runtime) -> str:
     return shlex.join([sys.executable, "-B", *map(str, runtime.program)])
 
 
-def _sweep(name: str, output: Path) -> tuple[float, float]:
+def _sweep(name: str, output: Path) -> float:
     backend = name if name == "gpu" else f"serve:{_program(RUNTIMES[name])} --serve"
-    return _timed([_SWEEP, backend, "--all", "-o", output, *(["--types", _TYPES[name]] if name in _TYPES else [])])
+    return _seconds([_SWEEP, backend, "--all", "-o", output, *(["--types", _TYPES[name]] if name in _TYPES else [])])
 
 
 def _flagged(swept: Path, bugs: Path) -> Counter[tuple[str, bool]]:
@@ -71,17 +70,16 @@ def main() -> int:
         base = _sweep(args.runtime, swept)
         if not output.exists():
             device = runtime.device or f"exec:{_program(runtime)}"
-            own = _timed(["-m", "nndump", "conform", "--device", device, "--format", "tflite", "-o", output])
-            for clock, ours, theirs in zip(("Seconds", "CPU-seconds"), own, base, strict=True):
-                target = (f"{_TIMES_THE_SWEEP}x", ours <= _TIMES_THE_SWEEP * theirs) if args.runtime == "gpu" else ()
-                met.append(row(clock, f"{ours:.0f}, {ours / theirs:.1f}x the sweep's {theirs:.0f}", *target))
+            own = _seconds(["-m", "nndump", "conform", "--device", device, "--format", "tflite", "-o", output])
+            target = (f"{_TIMES_THE_SWEEP}x", own <= _TIMES_THE_SWEEP * base) if args.runtime == "gpu" else ()
+            met.append(row("Seconds", f"{own:.0f}, {own / base:.1f}x the sweep's {base:.0f}", *target))
             peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss // 1024
             met.append(row("Peak memory of one process", f"{peak} MB", f"{_MEGABYTES} MB", peak < _MEGABYTES))
         listed = json.loads((output / "bugs.json").read_text())
         row(titled(runtime), f"{len(listed['bugs'])} entries, {listed['cases']} cases, {listed['runs']} runs")
-        own = [bug for bug in listed["bugs"] if bug["format"] == "TFLite"]
+        bugs = listed["bugs"]
         unseen = [
-            bug["name"] for bug in own if not (bug["reproducer"] and fails_again(runtime, output / bug["reproducer"]))
+            bug["name"] for bug in bugs if not (bug["reproducer"] and fails_again(runtime, output / bug["reproducer"]))
         ]
         met.append(row("Reproducers that do not fail again", ", ".join(unseen) or "none", "none", not unseen))
         known = sorted(SHARED.glob(f"data/real_bugs/{args.runtime}_*/*.tflite"))

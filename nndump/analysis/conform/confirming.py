@@ -14,7 +14,7 @@ from nndump.analysis.conform.rules import Evidence, Rule, Rulebook, needed
 from nndump.analysis.conform.sketching import MOST_WORK, sketch, work
 
 _ROUNDS = 8
-_POOL = 40  # Cases that are built for each round. Of all that have not run, the most telling do.
+_POOL = 35  # Cases that are built for each round. Of all that have not run, the most telling do.
 _WITNESSES = 3  # Failing cases, in each of which a test is broken by one change, to see that it then passes.
 _TRIES = 12  # Cases that are built in search of one with some fact.
 _CLOSE = 0.04  # A real number's boundary is found to within this share.
@@ -53,7 +53,7 @@ class Confirmer:
         for start in range(0, len(fresh), step):
             if self.rule.runs_left > 0:
                 trials += (some := self.book.run(fresh[start : start + step], self.rule))
-                self.rule.runs_left -= sum(self.book.lab.cost(each.status) for each in some)
+                self.rule.runs_left -= sum(map(self.book.lab.cost, some))
         for each in fresh:
             self._pool.pop(each, None)
         return trials
@@ -109,6 +109,9 @@ class Confirmer:
                 for base in (rule.example, *random.sample(inside.failures, min(len(inside.failures), _WITNESSES - 1))):
                     broken = self._breaking(test, base, random.sample(witnesses, min(len(witnesses), _WITNESSES)))
                     wanted += islice((each for each in broken if each not in wanted), 1)
+                for witness in witnesses[:1] if len(witnesses) < _WITNESSES else ():  # It may take several changes.
+                    others = (varying.mutated(witness.recipe, random) for _ in range(_TRIES))
+                    wanted += islice((each for each in others if self._breaks_only(test, each)), 2)
         for passed in [each for each in inside.clear if not rule.by_chance and self._is_new(each)][
             :2
         ]:  # What of it keeps the fault away?
@@ -140,12 +143,14 @@ class Confirmer:
 
     def _breaking(self, test: Test, base: Trial, witnesses: Sequence[Trial]) -> Iterator[Recipe]:
         """Changes to a failing case after which only this test keeps it out, as it does those passes."""
-        rest = _without(self.rule.condition, test)
         for witness in witnesses:
             aimed = _aimed(base.recipe, base.subjects[0].facts, witness.subjects[0].facts, test.fact)
-            for recipe in chain(aimed, varying.towards(base.recipe, witness.recipe)):
-                if (own := self._open(recipe)) and rest.is_met_by(own) and not test.holds(own.facts):
-                    yield recipe
+            changed = chain(aimed, varying.towards(base.recipe, witness.recipe))
+            yield from (each for each in changed if self._breaks_only(test, each))
+
+    def _breaks_only(self, test: Test, recipe: Recipe) -> bool:
+        own = self._open(recipe)
+        return own is not None and _without(self.rule.condition, test).is_met_by(own) and not test.holds(own.facts)
 
     def _bisect(self) -> bool:
         """Between the nearest pass and the nearest failure on the two sides of each bound. Says whether any ran."""

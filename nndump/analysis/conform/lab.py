@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from itertools import islice
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +37,7 @@ _SLOW_RUN = 0.1  # Seconds.
 _FREE = ("Constant", "Reshape", "Cast")  # A format may add these to an operator.
 _CRASH_COST = 7  # In runs. The device must start again.
 _CLEAR_SHARE = 0.05  # Where rounding can explain a larger error than this, it could hide a fault too.
-_SLOW_END, _SLOW_END_COST = 0.5, 40  # A crash that takes so many seconds counts as so many runs.
+_QUICK_RUN, _MOST_COST, _TIMED = 0.04, 40, 99  # Seconds, within which all runs cost the same; runs; runs.
 
 
 class Status(StrEnum):
@@ -124,7 +125,8 @@ class Lab:
         self.done: dict[Recipe, Trial] = {}
         self.by_unit = defaultdict[Unit, list[Trial]](list)  # The same, but for those that could not be made.
         self.pack = 1
-        self._quickest_end: dict[Status, float] = {}  # In seconds, of the crashes and of the hangs.
+        # Of cases that ran alone, by their operator and how they ended, and under None of the first of any.
+        self._seconds = defaultdict[tuple[str, Status] | None, list[float]](list)
         self._journal, self._on_close = journal, on_close
 
     def made(self, recipe: Recipe) -> Made:
@@ -220,11 +222,12 @@ class Lab:
             self._settle(some)
         return [self.done[recipe] for recipe in wanted]
 
-    def cost(self, status: Status) -> int:
-        """In runs that end well. After a crash, a device may take long to start again."""
-        if status in (Status.CRASHED, Status.HUNG):
-            return _SLOW_END_COST if self._quickest_end.get(status, 0) > _SLOW_END else 2
-        return status is not Status.INVALID
+    def cost(self, trial: Trial) -> int:
+        """In usual runs. Some operators take long to compile, and after a crash a device may take long to start."""
+        own, usual = self._seconds[trial.recipe.type, trial.status], self._seconds[None]
+        times = int(median(own) / max(2 * median(usual), _QUICK_RUN)) if own else 0
+        least = 2 if trial.status in (Status.CRASHED, Status.HUNG) else trial.status is not Status.INVALID
+        return max(least, min(times, _MOST_COST))
 
     def _key(self, recipe: Recipe) -> str:
         return f"{self.form.name} {recipe.type} {recipe.dtype} {recipe.changed} {recipe.seed}"
@@ -264,8 +267,8 @@ class Lab:
             status, began = Status.UNDECIDED, time.monotonic()
             with self.costing_one_case(made.subjects[0]):
                 status = self.status(made, self.run(made))
-            if status in (Status.CRASHED, Status.HUNG):
-                self._quickest_end[status] = min(self._quickest_end.get(status, np.inf), time.monotonic() - began)
+            for seconds in (self._seconds[made.recipe.type, status], self._seconds[None]):
+                seconds += [time.monotonic() - began][: _TIMED - len(seconds)]
             self._keep(made, status)
 
     @contextmanager

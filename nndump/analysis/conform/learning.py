@@ -78,7 +78,7 @@ class Learner(Rulebook):
         if not rule.covers([own]):
             return False
         if rule.runs_left > 0 and any(recipe == recipe.without(name) for name in needed(rule.example.recipe)):
-            rule.runs_left -= max(self.lab.cost(rule.symptom), _PROBES)
+            rule.runs_left -= max(self.lab.cost(rule.example), _PROBES)
             return True
         known = sum(rule.covers(each.subjects[:1]) for each in self.lab.by_unit[own.unit])
         return rule.symptom is Status.WRONG and known < 2
@@ -217,7 +217,8 @@ class Learner(Rulebook):
         (condition, exceptions), (before, known) = self._state(rule), self._settled[rule]
         if condition.tests == before.tests and exceptions <= known:
             return False
-        is_too_wide = exceptions > 2 * known + 1 and not rule.by_chance
+        if is_too_wide := exceptions > 2 * rule.exceptions + 2 and not rule.by_chance:
+            rule.exceptions = exceptions
         if is_too_wide or (rule.runs_left > 0 and known < _PROBES):
             rule.runs_left -= 1
             self._confirmer(rule).confirm()  # Even with no runs, it then leaves some failures to another rule.

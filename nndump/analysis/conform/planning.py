@@ -35,6 +35,7 @@ _GENERAL_SHARE = 0.25  # Of the cases, in which a general choice is not its plai
 # Cases of each unit beyond the pairwise ones, for each of its operator's listed values.
 _MORE, _MORE_WITH_WINDOWS = 0.33, 1.0
 _RARER_SHARE = 0.6
+_MOST_VALUES = 8
 _REFUSALS = 4  # Of a choice that no case was taken with, after which no more have it.
 _DRAWS = 4  # For each of those, of which the one that is least like the others runs.
 
@@ -135,6 +136,10 @@ class Planner:
         factors = {_DTYPE: list(dict.fromkeys(each.dtype for each in self.plain)), **self._own}
         items = [[(name, value) for value in values] for name, values in factors.items()]
         left = dict.fromkeys(pair for one, other in combinations(items, 2) for pair in product(one, other))
+        if not is_fusing(self.kind):  # A long list of functions or broadcasts meets every other shape.
+            for index, choice in (each for own in items if len(own) > _MOST_VALUES for each in enumerate(own)):
+                for shape in factors.get("shape", [])[index % 2 :: 2]:
+                    left.pop((("shape", shape), choice), None)
         for recipe in self._one_at_a_time():
             yield recipe
             for covered in combinations(((_DTYPE, recipe.dtype), *_chosen(recipe, self._own)), 2):

@@ -37,6 +37,7 @@ class Rule:
     by_chance: bool = False  # Its example passes on some other values, as where a sum may saturate.
     runs_left: int = 0  # To confirm it with.
     challenged: set[object] = field(default_factory=set)  # The tests and cases that were tried by single changes.
+    exceptions: int = 0  # The passes that met it when it was last found too wide.
     borne_out: bool = False  # It has foretold how fresh cases end.
 
     @property
@@ -174,7 +175,7 @@ def _weight(passed: Trial, example: Trial) -> float:
 def _surprise(rules: Sequence[Rule], failed: int, passed: Array) -> Array:
     """The length of saying which cases passed. Unless the values are known to matter, some fact should tell them."""
     if rules[0].symptom is not Status.WRONG:
-        return _PASS * passed
+        return _PASS / 2 * passed
     failed, cases = max(failed, 1), max(failed, 1) + passed
     entropy = failed * np.log(cases / failed) + passed * np.log(cases / np.maximum(passed, 1e-9))
     if any(rule.by_chance for rule in rules):
