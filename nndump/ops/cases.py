@@ -11,8 +11,8 @@ from nndump.core import DataType, FloatArray, Graph, Port, Tensor, TensorInfo
 from nndump.ops.builder import GraphBuilder
 
 # Sizes differ on every axis, so that a wrong layout shows, and most miss the width of a vector. But the last image is
-# a photograph's, and one shape is a cube, since a backend may tell the axes by their sizes.
-IMAGES = ((1, 7, 6, 5), (2, 7, 6, 5), (1, 6, 9, 16), (1, 7, 6, 1), (1, 12, 10, 19), (1, 8, 8, 3))
+# a photograph's, the one before it smaller than a window, and one shape a cube, as a backend may tell axes by size.
+IMAGES = ((1, 7, 6, 5), (2, 7, 6, 5), (1, 6, 9, 16), (1, 7, 6, 1), (1, 12, 10, 19), (1, 2, 2, 8), (1, 8, 8, 3))
 RANKS = ((1, 7, 6, 5), (2, 3, 6, 5), (3, 7, 5), (1, 6, 5), (6, 19), (19,), (2, 3, 4, 6, 5), (1, 8, 8, 8))
 FLAG = (False, True)
 

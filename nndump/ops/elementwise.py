@@ -191,7 +191,12 @@ def _unary_case(net: CaseBuilder, shape: Shape, operation: str) -> Port:
 def _binary_case(net: CaseBuilder, shape: Shape, other: str, constant: str, first: bool, **params: Any) -> Port:
     """`other` is how one operand is smaller, and that one is `first` or second."""
     smaller = {"same": shape, "channels": shape[-1:], "one": (1,), "rows": (*shape[:-1], 1), "lower": shape[1:] or (1,)}
-    smaller |= {"itself": shape, "spread channels": (*(1 for _ in shape[1:]), shape[-1]), "scalar": ()}
+    smaller |= {
+        "itself": shape,
+        "own sigmoid": shape,
+        "spread channels": (*(1 for _ in shape[1:]), shape[-1]),
+        "scalar": (),
+    }
     smaller |= {"each batch": (shape[0], *smaller["spread channels"][1:]), "one batch": (1, *shape[1:])}
     shapes = [smaller["rows"], smaller["spread channels"]] if other == "both" else [shape, smaller[other]]
     shapes = shapes[::-1] if first else shapes
@@ -203,13 +208,16 @@ def _binary_case(net: CaseBuilder, shape: Shape, other: str, constant: str, firs
     divides = net.kind == "Division" or params.get("operation") in ("FloorDiv", "FloorMod")
     x = net.values(shapes[0], 0.2 if params.get("operation") in _POSITIVE else -2, 2, constant=constant == "first")
     require(other != "itself" or (constant == "none" and not divides), "it needs two operands")
+    if other == "own sigmoid":
+        require(constant == "none" and net.kind == "Multiplication", "only a swish has such an operand")
+        return net.own(*(x, net.add("Activation", x, function="Sigmoid", a=0.0, b=0.0))[:: -1 if first else 1])
     y = x if other == "itself" else net.values(shapes[1], 0.5 if divides else -1, 3, constant=constant == "second")
     return net.own(x, y, gives=DataType.BOOLEAN if net.kind == "Comparison" else None, **params)
 
 
 def _binary_cases(**choices: Sequence[Any]) -> Cases:
     smaller = ("same", "channels", "one", "scalar", "rows", "lower", "spread channels", "each batch", "one batch")
-    others = (*smaller, "both", "itself")
+    others = (*smaller, "both", "itself", "own sigmoid")
     constants = ("none", "second", "first")
     return cases(_binary_case, shape=RANKS, other=others, constant=constants, first=(False, True), **choices)
 

@@ -122,7 +122,7 @@ register(
         _dense_shape,
         lambda layer, inputs, output: product_cost(layer, inputs, output, math.prod(inputs[0]) * output[-1]),
         _dense_backward,
-        cases(_dense_case, shape=_ROWS, channels=(7, 1, 16), bias=(True, False), outer_axes=_OUTER_AXES),
+        cases(_dense_case, shape=_ROWS, channels=(7, 1, 16, 37), bias=(True, False), outer_axes=_OUTER_AXES),
         forms=DENSE,
     ),
     Op(

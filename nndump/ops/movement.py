@@ -223,8 +223,9 @@ def _reshape_case(net: CaseBuilder, before: Shape, shape: Shape) -> Port:
     return net.own(net.values(before), shape=shape)
 
 
-def _tile_case(net: CaseBuilder, shape: Shape, axis: int, times: int) -> Port:
-    return net.own(net.values(shape), multiples=_on_axis(len(shape), axis, times, 1))
+def _tile_case(net: CaseBuilder, shape: Shape, axes: Shape, times: int) -> Port:
+    chosen = _chosen_axes(shape, axes)
+    return net.own(net.values(shape), multiples=tuple(times if axis in chosen else 1 for axis in range(len(shape))))
 
 
 def _transposed(layer: Layer, x: FloatArray) -> FloatArray:
@@ -241,7 +242,7 @@ _ORDERS = (
     *((0, 2, 1), (1, 0, 2), (2, 0, 1), (1, 0), (0, 3, 1, 4, 2), (0, 2, 1, 3, 4)),
 )
 _TURNING = cases(_transpose_case, axes=_ORDERS, sizes=((1, 7, 6, 5, 3), (2, 7, 6, 5, 3), (1, 8, 8, 8, 2)))
-_PADS = {"axes": ((1, 2), (-1,), (0,), (1,)), "sides": ((1, 2), (0, 1), (2, 0)), "value": (0.0, 1.5)}
+_PADS = {"axes": ((1, 2), (-1,), (0,), (1,), (1, 2, 3)), "sides": ((1, 2), (0, 1), (2, 0)), "value": (0.0, 1.5)}
 _MODES = ("Constant", "Reflect", "Symmetric", "Edge", "Wrap")
 _STEPS = {"axes": _SOME_AXES, "skipped": (1, 0), "from_end": (False, True), "stride": (1, 2, -1)}
 _MASKS = {"begin_mask": (0, 2), "end_mask": (0, 2), "shrink_axis_mask": (0, 2, 1)}
@@ -279,7 +280,12 @@ register(
         traits=LOOK_UP,
         shape=same_shape,
     ),
-    moving("Tile", tile, cases(_tile_case, shape=RANKS, axis=_AXES, times=(3, 2)), forms=TILING),
+    moving(
+        "Tile",
+        tile,
+        cases(_tile_case, shape=RANKS, axes=((-1,), (1,), (0,), (1, -1), (1, 2)), times=(3, 2)),
+        forms=TILING,
+    ),
     moving(
         "ChannelShuffle",
         channel_shuffle,

@@ -152,6 +152,8 @@ def _operands(graph: Graph, layer: Layer) -> _Found:
         if len(infos) > 2 or not traits(layer).elementwise:
             yield "constant last operand", _is_constant(graph, layer.inputs[-1])
         yield "repeated operand", len(set(layer.inputs)) < len(infos)
+        sources = (port for each in layer.inputs for port in graph[each.layer].inputs)
+        yield "operand made from another", not set(layer.inputs).isdisjoint(sources)
         yield "unlike shapes", len(set(map(_shape, infos))) > 1
         yield "unlike ranks", len({len(_shape(info)) for info in infos}) > 1
         yield "lowest rank", min(len(_shape(info)) for info in infos)

@@ -33,7 +33,7 @@ _Pair = tuple[tuple[str, Any], tuple[str, Any]]
 _DTYPE = "dtype of the case"
 _GENERAL_SHARE = 0.25  # Of the cases, in which a general choice is not its plainest.
 # Cases of each unit beyond the pairwise ones, for each of its operator's listed values.
-_MORE, _MORE_WITH_WINDOWS = 0.33, 1.0
+_MORE, _MORE_WITH_WINDOWS = 0.3, 0.85
 _RARER_SHARE = 0.6
 _MOST_VALUES = 8
 _REFUSALS = 4  # Of a choice that no case was taken with, after which no more have it.
