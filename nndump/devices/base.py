@@ -53,6 +53,10 @@ class UnheldType(NndumpError):
     """The model gives strings, say. That is a limit of nndump, and says nothing about the device."""
 
 
+class UnfitOutputs(SetupError):
+    """A runner gave other outputs than the model has. That is its own mistake, or the way of some one operator."""
+
+
 class RunError(NndumpError):
     """The device works, and failed on this model. `log` is the end of what it printed, and may be empty."""
 

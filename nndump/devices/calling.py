@@ -13,6 +13,7 @@ from nndump.devices.base import (
     Run,
     SequenceDevice,
     SetupError,
+    UnfitOutputs,
     no_layer_values,
     no_sequences,
     read_model,
@@ -66,7 +67,7 @@ def _typed(run: Run, device: Device, model: Path, infos: Sequence[TensorInfo]) -
     """A device of the user's own may give bare arrays of stored values, or too few."""
     if len(run.outputs) != len(infos):
         gave = f"gave {count(len(run.outputs), 'output')}, but {model.name} has {len(infos)}"
-        raise SetupError(f"{device.name}: {gave}; return each one, in the model's order.")
+        raise UnfitOutputs(f"{device.name}: {gave}; return each one, in the model's order.")
     outputs = tuple(map(_as_stored, run.outputs, infos))
     misshapen = {
         index: info.known_shape

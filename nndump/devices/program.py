@@ -11,7 +11,17 @@ from nndump.capture.feeding import fitting_shape
 from nndump.core import Array, FormatError, Graph, Tensor, TensorInfo
 from nndump.core.placement import Placement, Where
 from nndump.core.tensor import squeezed
-from nndump.devices.base import Crash, Options, Refusal, Run, SetupError, fed_in_order, no_sequences, output_tensor
+from nndump.devices.base import (
+    Crash,
+    Options,
+    Refusal,
+    Run,
+    SetupError,
+    UnfitOutputs,
+    fed_in_order,
+    no_sequences,
+    output_tensor,
+)
 from nndump.devices.logs import because, statements
 from nndump.devices.processes import Finished, ending, execute, hang, require_room, scratch
 from nndump.formats.files import read_text
@@ -93,13 +103,13 @@ class Program:
             misplaced = in_other_order and fitting_shape(values.shape, info) is None
             if info.dtype and (misplaced or values.dtype != info.dtype.numpy):
                 wrote = f"its {name} is {values.dtype} {list(values.shape)}, but that output of {model.name} is {info}"
-                raise SetupError(f"{self.name}: {wrote}; save stored values, in the model's order.")
+                raise UnfitOutputs(f"{self.name}: {wrote}; save stored values, in the model's order.")
         return tuple(output_tensor(model, values, info) for values, info in zip(arrays, infos, strict=True))
 
     def _array(self, folder: Path, name: Path) -> Array:
         if not (folder / name).is_file():
             way_out = "it must save each output there, in the model's order"
-            raise SetupError(f"{self.name}: wrote no {name} into the folder that is its last argument; {way_out}.")
+            raise UnfitOutputs(f"{self.name}: wrote no {name} into the folder that is its last argument; {way_out}.")
         try:
             return read_array_file(folder / name)
         except FormatError as error:

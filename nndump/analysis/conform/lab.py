@@ -10,7 +10,7 @@ from enum import StrEnum
 from itertools import islice
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from nndump.analysis.debugging.values import alike, replayed
 from nndump.core import Graph, Layer, NndumpError, Port, Tensor
 from nndump.core.graph import Operator
 from nndump.devices import Hang, Refusal, RunError, SetupError, Where
-from nndump.devices.base import read_model
+from nndump.devices.base import UnfitOutputs, read_model
 from nndump.devices.borrowing import lacking
 from nndump.formats.editor import CannotEdit
 from nndump.formats.models import Format
@@ -101,10 +101,18 @@ class RationedRunner(DeviceRunner):
         finally:
             self._left = np.inf
 
-    def run(self, *args: Any, **options: Any) -> Outcome:
+    def run(
+        self, path: Path, graph: Graph, inputs: Sequence[Tensor], *, search: bool = False, patient: bool = False
+    ) -> Outcome:
         if self._left <= 0:
             raise Spent
-        outcome = super().run(*args, **options)
+        try:
+            outcome = super().run(path, graph, inputs, search=search, patient=patient)
+        except UnfitOutputs as error:
+            if not self.has_worked:
+                raise
+            self.note("some outputs came in another type or order than their model's, so those count as declined.")
+            outcome = Outcome(graph, Observed(inputs, ()), self.judge, error=Refusal(str(error)))
         self._left -= _CRASH_COST if outcome.error and not isinstance(outcome.error, Refusal | Misshapen) else 1
         return outcome
 

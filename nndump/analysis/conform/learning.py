@@ -7,12 +7,12 @@ from random import Random
 
 from nndump.analysis.conform import varying
 from nndump.analysis.conform.conditions import Condition
-from nndump.analysis.conform.confirming import Confirmer
 from nndump.analysis.conform.facts import Unit, working_layers
 from nndump.analysis.conform.lab import Lab, Status, Trial
 from nndump.analysis.conform.planning import nearest
-from nndump.analysis.conform.recipes import NEIGHBOURS, Recipe, choices_of, family_of, function_choice
-from nndump.analysis.conform.rules import Rule, Rulebook, needed
+from nndump.analysis.conform.recipes import GENERAL, NEIGHBOURS, Recipe, choices_of, family_of, function_choice
+from nndump.analysis.conform.revising import STRETCH, Reviser
+from nndump.analysis.conform.rules import Rule, needed
 from nndump.analysis.conform.sketching import sketch
 from nndump.ops import OPS
 
@@ -21,18 +21,15 @@ _REPEATS = 3
 _RUNS = (100, 80, 60, 50, 40, 30, 20, 20)
 _PROBES = 4  # Cases that must all fail before a unit is taken never to work.
 _BROKEN_SHARE = 0.15  # Of the units of a type. If so many fail in their plainest cases, the type is at fault.
-_STRETCH = 0.7  # How much longer a rule may grow to take in one more failure.
 
 
-class Learner(Rulebook):
+class Learner(Reviser):
     def __init__(self, lab: Lab, plain: Sequence[Trial], seed: int) -> None:
         """`plain` has the plainest case of each unit that the device runs."""
-        super().__init__(lab)
-        self._plain, self._seed = plain, seed
+        super().__init__(lab, seed)
+        self._plain = plain
         self._learnt: list[Rule] = []  # Also those that were dropped since.
         self._taken_in: set[Trial] = set()  # If one of these is left out again, it gets a rule of its own.
-        self._left: set[Unit] = set()  # Each has left a rule that it had joined, and may not do so again.
-        self._settled: dict[Rule, tuple[Condition, int]] = {}  # With the number of its units' cases at the time.
 
     def learn(self, among: Collection[str] | None = None, *, fatal_only: bool = False) -> None:
         """From the failures of these operators, or of all."""
@@ -115,14 +112,6 @@ class Learner(Rulebook):
         self.rules.append(rule)
         self._settle(rule)
 
-    def _confirmer(self, rule: Rule) -> Confirmer:
-        return Confirmer(self, rule, Random(f"{self._seed} {rule.example.recipe} {rule.runs_left}"))
-
-    def _kin(self, trial: Trial) -> list[Rule]:
-        """The rules of related operators that end alike."""
-        family, alike = family_of(trial.recipe.type), (rule for rule in self.rules if rule.symptom is trial.status)
-        return [rule for rule in alike if any(family_of(unit.type) is family for unit in rule.condition.units)]
-
     def _takes_in(self, trial: Trial) -> bool:
         """Whether a rule holds for its unit too, or was only a little too narrow."""
         if trial in self._taken_in:
@@ -130,9 +119,8 @@ class Learner(Rulebook):
         self._taken_in.add(trial)
         (unit, facts), kin = trial.subjects[0], self._kin(trial)
         for rule in (each for each in self.rules if each.symptom is trial.status):
-            if all(test.holds(facts) for test in rule.condition.tests) and (
-                rule in kin or self._is_of_type(rule, trial)
-            ):
+            is_near = rule in kin or self._is_of_type(rule, trial)
+            if is_near and all(test.holds(facts) for test in rule.condition.tests):
                 if not rule.condition.tests and not self.evidence(rule, units=[unit]).clear:
                     random = Random(f"{self._seed} {unit}")
                     self.run(varying.mutated(trial.recipe, random).without("source", "reader") for _ in range(_PROBES))
@@ -141,7 +129,7 @@ class Learner(Rulebook):
                     return True
         wider = [(*self.covering([rule], [trial]), rule) for rule in kin if unit in rule.condition.units]
         for condition, growth, rule in sorted(wider, key=lambda each: each[1])[:1]:
-            if growth <= _STRETCH:
+            if growth <= STRETCH:
                 rule.condition = condition
                 return True
         return False
@@ -156,74 +144,6 @@ class Learner(Rulebook):
         dtype = like.subjects[0].unit.dtype
         own = [each.status is like.status for each in self._plain if each.subjects[0].unit.dtype == dtype]
         return sum(own) >= max(_PROBES, _BROKEN_SHARE * len(own))
-
-    def _holds_for(self, rule: Rule, unit: Unit) -> bool:
-        """Whether those of a unit's cases that meet its tests fail, about as often as its own do."""
-        own = self.evidence(rule).inside(rule.condition)
-        theirs = self.evidence(rule, units=[unit]).inside(replace(rule.condition, units=frozenset({unit})))
-        odds = 1.5 * own.passed / max(len(own.failures), 1) + 0.2 * (rule.symptom is Status.WRONG)
-        return bool(theirs.failures) and theirs.passed <= odds * len(theirs.failures)
-
-    def _settle(self, rule: Rule) -> None:
-        """It loses the tests that too few cases bear out, and becomes one with rules with which that is shorter."""
-        own = rule.example.subjects[0].unit
-        passing = {each.subjects[0].unit for each in self.evidence(rule).inside(rule.condition).clear}
-        doubted = {unit for unit in passing - self._left - {own} if not self._holds_for(rule, unit)}
-        rule.condition = replace(rule.condition, units=rule.condition.units - doubted)
-        self._left |= doubted
-        self._shorten(rule)
-        while shorter := [(*found, some) for some in self._unions(rule) if (found := self.covering(some))[1] < 0]:
-            condition, _, some = min(shorter, key=lambda each: each[1])
-            rule = some[0]
-            rule.condition, rule.by_chance = condition, any(each.by_chance for each in some)
-            rule.runs_left = max(each.runs_left for each in some)
-            self.rules = [each for each in self.rules if each not in some[1:]]
-        self._settled[rule] = self._state(rule)
-        for other in self._kin(rule.example):
-            if other is not rule and self._is_redundant(other):
-                self.rules.remove(other)
-        for other in self._neighbours(rule):  # It may have taken failures for which they were stretched.
-            self._shorten(other)
-
-    def _shorten(self, rule: Rule) -> None:
-        condition, growth = self.covering([rule])
-        if growth < -1e-3 or (rule.by_chance and growth < _STRETCH):
-            rule.condition = condition
-
-    def _neighbours(self, rule: Rule) -> list[Rule]:
-        """The others that share an operator with it."""
-        titles = {unit.title for unit in rule.condition.units}
-        others = (each for each in self._kin(rule.example) if each is not rule)
-        return [each for each in others if any(unit.title in titles for unit in each.condition.units)]
-
-    def _unions(self, rule: Rule) -> list[list[Rule]]:
-        """It with each of those, and with all, the earliest first."""
-        others = self._neighbours(rule)
-        choices = [*([each] for each in others), *([others] if len(others) > 1 else ())]
-        return [sorted((rule, *some), key=self.rules.index) for some in choices]
-
-    def _is_redundant(self, rule: Rule) -> bool:
-        others = [each for each in self.rules if each is not rule and each.symptom is rule.symptom]
-        own = (rule.example, *self.evidence(rule).inside(rule.condition).failures)
-        return all(any(each.covers(trial.subjects) for each in others) for trial in own)
-
-    def _state(self, rule: Rule) -> tuple[Condition, int]:
-        return rule.condition, len(self.evidence(rule).inside(rule.condition).clear)
-
-    def _revisit(self, rule: Rule) -> bool:
-        """If it was stretched since it was settled, or later cases show it to be too wide."""
-        if not rule.condition.tests and len(rule.condition.units) > _PROBES:
-            return False  # Of a type that does not work, a few cases of some one operator may.
-        (condition, exceptions), (before, known) = self._state(rule), self._settled[rule]
-        if condition.tests == before.tests and exceptions <= known:
-            return False
-        if is_too_wide := exceptions > 2 * rule.exceptions + 2 and not rule.by_chance:
-            rule.exceptions = exceptions
-        if is_too_wide or (rule.runs_left > 0 and known < _PROBES):
-            rule.runs_left -= 1
-            self._confirmer(rule).confirm()  # Even with no runs, it then leaves some failures to another rule.
-        self._settle(rule)
-        return True
 
     def _reduced(self, trial: Trial) -> Trial:
         """With each choice put back to its plainest while it still fails."""
@@ -269,7 +189,8 @@ class Learner(Rulebook):
 
     def _in_other_types(self, recipe: Recipe) -> list[Recipe]:
         dtypes = (each.recipe.dtype for each in self._plain if each.recipe.type == recipe.type)
-        return [recipe.of(dtype=dtype) for dtype in dict.fromkeys(dtypes) if dtype != recipe.dtype]
+        others = [recipe.of(dtype=dtype) for dtype in dict.fromkeys(dtypes) if dtype != recipe.dtype]
+        return list(dict.fromkeys([*others, *(each.but(int8_weights=True) for each in others)]))
 
     def _spread(self, rule: Rule) -> bool:
         """To its operator's other types, and then to related operators in its types. Says whether any joined."""
@@ -280,8 +201,9 @@ class Learner(Rulebook):
             dtypes = {unit.dtype for unit in rule.condition.units}
             for plain in self._plain:
                 unit = plain.subjects[0].unit
-                is_sibling = family_of(unit.type) is family_of(own.type) and unit.dtype in dtypes
-                if unit not in rule.condition.units and (unit[:2] == own[:2] if is_own else is_sibling):
+                fuses_alike = rule.example.recipe.has_neighbour and _has_weights(own) and _has_weights(unit)
+                is_sibling = (fuses_alike or family_of(unit.type) is family_of(own.type)) and unit.dtype in dtypes
+                if unit not in rule.condition.units and (unit.title == own.title if is_own else is_sibling):
                     wanted = 3 if unit.type == own.type and rule.symptom is Status.WRONG else 1
                     self._probe(rule, unit, (_ported(each.recipe, plain.recipe) for each in failures), wanted)
         return rule.condition.units != before
@@ -303,10 +225,13 @@ def _add(rule: Rule, unit: Unit) -> None:
     rule.condition = replace(rule.condition, units=rule.condition.units | {unit})
 
 
+def _has_weights(unit: Unit) -> bool:
+    return bool(OPS[unit.type].traits.weight_axes)
+
+
 def _ported(recipe: Recipe, plain: Recipe) -> Recipe:
     """To the unit of a plainest case."""
-    same_function = (
-        recipe.type == plain.type and sketch(recipe).subjects[0].unit[:2] == sketch(plain).subjects[0].unit[:2]
-    )
-    chosen = recipe.changed if same_function else recipe.without(function_choice(recipe.type) or "").changed
-    return replace(plain, seed=recipe.seed).but(**dict(chosen))
+    own, theirs = (sketch(each).subjects[0].unit for each in (recipe, plain))
+    chosen = recipe.changed if own.title == theirs.title else recipe.without(function_choice(recipe.type) or "").changed
+    is_alike = family_of(recipe.type) is family_of(plain.type)
+    return replace(plain, seed=recipe.seed).but(**{name: each for name, each in chosen if is_alike or name in GENERAL})

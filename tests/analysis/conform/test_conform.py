@@ -212,6 +212,15 @@ def test_a_healthy_device_passes_and_one_that_takes_nothing_does_not():
     assert (result.verdict, result.bugs, result.support[0].passed) == ("incomplete", (), 0)
 
 
+def test_an_operator_whose_outputs_the_runner_cannot_save_costs_only_its_own_cases():
+    def forgets(device, graph):
+        return Run((), Placement(Where.DEVICE)) if any(layer.type == "Floor" for layer in graph) else None
+
+    result = conform(Watched([(long_softmax, faults.shifted)], forgets), only="Floor,Softmax")
+    assert (result.stopped, [bug.operators for bug in result.bugs]) == (None, [["Softmax"]])
+    assert (result.support[0].passed, "count as declined" in result.warnings[0]) == (0, True)
+
+
 def test_a_device_that_runs_nothing_is_no_list_of_crashes():
     def broken(device, graph):
         raise Crash("libnpu.so is missing")
@@ -322,6 +331,18 @@ def test_two_sharp_bugs_of_one_operator_do_not_become_one_that_takes_in_its_heal
     for chosen in ({}, {"stride": (2, 2)}, {"groups": 2}):
         path, _ = model(tmp_path, "Convolution2d", kernel=(1, 1), shape=(1, 14, 14, 8), **chosen)
         assert nndump.avoid(path, result.output).exit_code == bool(chosen), chosen
+
+
+def test_a_bug_of_int8_weights_is_known_in_float_models_that_have_them(tmp_path):
+    def stored(graph, layer):
+        weights = layer.weights.get("weights")
+        return bool(weights and weights.info.quantization) and layer.outputs[0].shape[-1] == 1
+
+    device = PlantedDevice([(stored, faults.halved)])
+    result = conform(device, tmp_path / "out", only="FullyConnected", types="float32,int8", effort=0)
+    for int8_weights in (False, True):
+        path, _ = model(tmp_path, "FullyConnected", shape=(5, 20), channels=1, int8_weights=int8_weights)
+        assert nndump.avoid(path, result.output).exit_code == int8_weights
 
 
 def test_a_case_that_hides_the_fault_adds_no_test_that_a_network_would_miss(tmp_path):
