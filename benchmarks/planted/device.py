@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from nndump.core import FloatArray, Graph, Layer, Tensor
-from nndump.devices import Crash, Placement, Run, Where
+from nndump.devices import Crash, Placement, Refusal, Run, Where
 from nndump.devices.base import read_model
 from nndump.ops import correct
 from nndump.replay.executor import input_ports, replay
@@ -34,6 +34,8 @@ class PlantedDevice:
 
         values = replay(graph, given_to(graph, inputs), kernel=kernel).values
         ports = [layer.inputs[0] for layer in graph.outputs]
+        if not values.keys() >= set(ports):
+            raise Refusal("a planted fault cannot be computed at these sizes")
         return Run(tuple(Tensor.from_real(values[port], graph.info(port)) for port in ports), Placement(Where.DEVICE))
 
     def close(self) -> None:

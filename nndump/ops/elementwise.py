@@ -198,6 +198,7 @@ def _binary_case(net: CaseBuilder, shape: Shape, other: str, constant: str, firs
         "scalar": (),
     }
     smaller |= {"each batch": (shape[0], *smaller["spread channels"][1:]), "one batch": (1, *shape[1:])}
+    smaller["one row"] = (*(1 for _ in shape[2:]), *shape[-2:])
     shapes = [smaller["rows"], smaller["spread channels"]] if other == "both" else [shape, smaller[other]]
     shapes = shapes[::-1] if first else shapes
     if other == "scalar":  # As converters write one.
@@ -217,7 +218,7 @@ def _binary_case(net: CaseBuilder, shape: Shape, other: str, constant: str, firs
 
 def _binary_cases(**choices: Sequence[Any]) -> Cases:
     smaller = ("same", "channels", "one", "scalar", "rows", "lower", "spread channels", "each batch", "one batch")
-    others = (*smaller, "both", "itself", "own sigmoid")
+    others = (*smaller, "one row", "both", "itself", "own sigmoid")
     constants = ("none", "second", "first")
     return cases(_binary_case, shape=RANKS, other=others, constant=constants, first=(False, True), **choices)
 
@@ -286,7 +287,7 @@ register(
     _binary("Minimum", _COPY, _COMMUTATIVE, _broadcasting(np.minimum)),
     replace(
         _binary("Prelu", _COARSE, _FIXED, _broadcasting(lambda x, alpha: np.where(x < 0, alpha * x, x))),
-        cases=cases(_binary_case, shape=RANKS, other=_SLOPES, constant=("second", "none"), first=(False,)),
+        cases=cases(partial(_binary_case, first=False), shape=RANKS, other=_SLOPES, constant=("second", "none")),
     ),
     _pointwise(
         "ElementwiseBinary",

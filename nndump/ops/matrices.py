@@ -112,7 +112,7 @@ def _matmul_case(net: CaseBuilder, batches: tuple[Shape, Shape], sizes: Shape, c
 _BATCHES = (((2,), (2,)), ((), ()), ((1, 3), (1, 3)), ((2, 3), (2, 3)), ((3,), ()), ((2, 3), (1, 3)))
 _PRODUCTS = ((6, 5, 7), (8, 16, 8), (3, 19, 17), (1, 12, 9))
 _OUTER_AXES = ("merged", "kept", "flattened")
-_ROWS = ((1, 19), (3, 19), (1, 64), (1, 6, 19), (2, 3, 16), (1, 2, 3, 5), (1, 1, 1, 24))
+_ROWS = ((1, 19), (3, 19), (1, 64), (1, 6, 19), (2, 3, 16), (1, 2, 3, 5), (1, 1, 1, 24), (4, 130))
 register(
     Op(
         "FullyConnected",

@@ -102,8 +102,9 @@ def _case(
 
 
 _FACTORS = ((2, 2), (0.6, 0.6), (1.6, 2.3), (1, 3), (0.15, 0.15), (4, 4))
+_SHAPES = (*IMAGES, (1, 1, 1, 8))
 _GRIDS = ("plain", "corners", "centres")
-_CASES = cases(_case, shape=IMAGES, method=tuple(_METHODS), factor=_FACTORS, grid=_GRIDS, nearest=(None, *NEAREST))
+_CASES = cases(_case, shape=_SHAPES, method=tuple(_METHODS), factor=_FACTORS, grid=_GRIDS, nearest=(None, *NEAREST))
 _TRAITS = replace(CURVE, sum_length=lambda layer, inputs: 4, keeps_scale=True)
 _KINDS = Kinds("method", {"NearestNeighbor": MOVE})
 register(

@@ -28,6 +28,7 @@ class Learner(Reviser):
         """`plain` has the plainest case of each unit that the device runs."""
         super().__init__(lab, seed)
         self._plain = plain
+        self.cases = 0  # That it has made for its rules.
         self._learnt: list[Rule] = []  # Also those that were dropped since.
         self._taken_in: set[Trial] = set()  # If one of these is left out again, it gets a rule of its own.
 
@@ -37,11 +38,13 @@ class Learner(Reviser):
         def is_wanted(trial: Trial) -> bool:
             return (among is None or trial.recipe.type in among) and not (fatal_only and trial.status is Status.WRONG)
 
+        before = len(self.lab.done)
         while True:
             if trial := next(filter(is_wanted, self.unexplained()), None):
                 self._learn_from(trial)
             elif fatal_only or not any(self._revisit(rule) for rule in self.rules):
-                return
+                break
+        self.cases += len(self.lab.done) - before
 
     def learn_broken_types(self) -> None:
         """Before their other cases are planned, since those would all fail too."""

@@ -91,14 +91,29 @@ class Planner:
 
     def alone(self, effort: float) -> list[Recipe]:
         found = list(self._pairwise())
-        spread = sum(len(values) - 1 for name, values in self._own.items() if name != self._function)
-        more = effort * (spread + 2) * (_MORE_WITH_WINDOWS if _comes_first(self.kind) else _MORE)
-        if not is_fusing(self.kind):  # Its functions share most of their code.
-            more /= math.sqrt(len({unit and unit[0] for unit in self._units}))
         self._triples = {triple for recipe in found for triple in self._triples_of(recipe)}
         for recipe in self.plain:
-            found += filter(None, (self._odd(recipe) for _ in range(round(more * self._share(recipe)))))
+            found += filter(None, (self._odd(recipe) for _ in range(round(effort * self._more(recipe)))))
         return list(dict.fromkeys(found))
+
+    @property
+    def breadth(self) -> float:
+        """The cases beyond the pairwise ones, at the usual effort."""
+        return sum(map(self._more, self.plain))
+
+    def _more(self, plain: Recipe) -> float:
+        spread = sum(len(values) - 1 for name, values in self._own.items() if name != self._function)
+        more = (spread + 2) * (_MORE_WITH_WINDOWS if _comes_first(self.kind) else _MORE) * self._share(plain)
+        # The functions of an operator that nothing fuses share most of their code.
+        return more if is_fusing(self.kind) else more / math.sqrt(len({unit and unit[0] for unit in self._units}))
+
+    def further(self, effort: float) -> list[Recipe]:
+        """Each function and type gets threes of choices for itself, and every other case keeps to listed values."""
+        found: list[Recipe | None] = []
+        for recipe in self.plain:
+            self._triples = set()
+            found += (self._odd(recipe, turns=index % 2 == 1) for index in range(round(effort * self._more(recipe))))
+        return list(filter(None, found))
 
     def in_pairs(self, effort: float) -> list[Recipe]:
         """Each neighbour in each type. Other operators than those that backends fuse get one at random."""
@@ -187,7 +202,7 @@ class Planner:
         chosen = [(_DTYPE, recipe.dtype == "float32"), *((name, recipe[name]) for name in self._own)]
         return set(combinations(chosen, 3))
 
-    def _odd(self, plain: Recipe) -> Recipe | None:
+    def _odd(self, plain: Recipe, *, turns: bool = True) -> Recipe | None:
         """Choices of which many threes are new, and then sizes and parameters beyond the listed ones."""
         for _ in range(2 * _DRAWS):
             drawn = (self._drawn(plain, self._own, 0.8) for _ in range(_DRAWS))
@@ -198,7 +213,7 @@ class Planner:
             sizes = [knob for knob in listed if varying.is_size(recipe, knob)]
             others = [knob for knob in listed if knob not in sizes]
             for some, count in ((sizes, self._random.choice((1, 1, 2))), (others, self._random.choice((0, 1, 1)))):
-                for knob in self._random.sample(some, min(count, len(some))):
+                for knob in self._random.sample(some, min(count * turns, len(some))):
                     recipe = varying.turned(recipe, knob, self._random, far=True)
             if self._unit(recipe) and all(work(each.facts) <= MOST_WORK for each in sketch(recipe).subjects[:1]):
                 return recipe

@@ -24,6 +24,7 @@ _SECOND_CHANCES = 3  # For a unit whose plainest case the device does not take.
 _PROBES = 9  # If a slow device takes none of so many common operators in a type, it is taken to lack the type.
 _VARIANTS = 6  # Of each operator of `like`.
 _MOST_LIKE = 200
+_FOR_CONDITIONS, _MOST_SPARE = 1900, 3.0  # Cases; times as many as are planned beyond the pairwise ones.
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Session:
         self._taken: list[Trial] = []  # A case of each unit that the device runs, the plainest if it can be.
         self.learner = Learner(lab, self._taken, scope.seed)
         self._explained: dict[Rule, Explained] = {}
+        self._planners: list[Planner] = []
         self._done = self._total = 0
         self.of_files: list[Bug] = []  # Those that were tried. One that the device lacks has no cases.
 
@@ -58,18 +60,26 @@ class Session:
         self._done, self._total = 0, sum(map(len, batches))
         for batch in batches:
             self._test(batch)
+        self._use_spare_runs()
         earlier = (bug.example for bug in self.scope.earlier if bug.format == self.lab.form.name)
         self.learner.run(each for each in earlier if each and self._is_wanted(each.type, each.dtype))
         self.learner.learn()
         self._explain()
         self._try_without_names()
 
+    def _use_spare_runs(self) -> None:
+        """A device with few bugs gets more cases, in the runs that another needs for its conditions."""
+        breadth = sum(planner.breadth for planner in self._planners)
+        effort = min(_MOST_SPARE, (_FOR_CONDITIONS - self.learner.cases) / max(breadth, 1)) * self.scope.effort
+        batches = [planner.further(effort) for planner in self._planners] if effort > 0 else []
+        self._total += sum(map(len, batches))
+        for batch in batches:
+            self._test(batch)
+
     def _try_without_names(self) -> None:
         """On a convolution if it can be, since that has two constants."""
         passed = (each for each in self.lab.done.values() if each.status is Status.PASSED)
-        if trial := min(
-            passed, key=lambda each: (each.recipe.type != COMMON[0], len(each.recipe.changed)), default=None
-        ):
+        for trial in sorted(passed, key=lambda each: (each.recipe.type != COMMON[0], len(each.recipe.changed)))[:1]:
             with self.lab.costing_one_case(trial.subjects[0]):
                 self.of_files += try_without_names(self.lab, trial)
 
@@ -90,7 +100,7 @@ class Session:
         for index, kind in enumerate(kinds):
             self._progress("Planning", index, len(kinds))
             if own := [each for each in working if each.type == kind]:
-                planner = Planner(own, self.lab.can_write, scope.seed)
+                self._planners.append(planner := Planner(own, self.lab.can_write, scope.seed))
                 batches.append(planner.alone(scope.effort))
                 pairs += planner.in_pairs(scope.effort)
         return [*batches, pairs]

@@ -197,7 +197,7 @@ def test_packing_saves_runs_and_one_declined_or_crashing_case_costs_no_other():
     alone, packed = (conform(Watched([(wide, faults.crash)], decline), only="Floor,Softmax", pack=n) for n in (1, 16))
     assert packed.support[1] == alone.support[1]
     assert packed.support[1].declined
-    assert conform(softmaxes(), pack=16).runs < 9 < alone.support[1].passed
+    assert conform(softmaxes(), pack=16).runs < alone.support[1].passed / 3
     assert [(bug.cause, bug.operators) for bug in packed.bugs] == [("crash", ["Floor"])]
 
 
