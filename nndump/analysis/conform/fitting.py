@@ -31,6 +31,7 @@ _NO_SIZES = {"zero", "weight", "rank", "less", "mask"}  # Words of whole numbers
 _OWN_SCALES = {f"{role} scale" for role in ("input", "second input", "constant", "output")}  # Each case has others.
 _NEAR, _UNIT_NEAR = 0.1, 0.3
 _LUCKY_SHARE = 0.3
+_SHARED = 0.05  # A failure that weighs less is known to be another bug's.
 _RIVALRY = 2.9  # A condition that scores at most this much less than the best is still to be ruled out.
 _DIVISORS = (2, 3, 4, 8, 16, 32)
 _BEAM, _MOST_TESTS, _WIDE = 6, 5, 5
@@ -147,7 +148,8 @@ class Fit:
         yield Test(fact, "is", own)
         failing, passing = (self._columns[fact][weights > 0] for weights in (self._failed, self._passed))
         if failing.dtype == object or isinstance(own, str):
-            yield from _tests_of_words(fact, own, set(failing) - {None}, set(passing) - {None})
+            own_failures = self._columns[fact][self._failed > _SHARED]
+            yield from _tests_of_words(fact, own, set(own_failures) - {None}, {*failing, *passing} - {None})
         elif not isinstance(own, bool):
             yield from _tests_of_numbers(fact, own, *(np.unique(each[~np.isnan(each)]) for each in (failing, passing)))
 

@@ -51,7 +51,7 @@ SCALES: Choices = {
 }
 WEIGHTS: Choices = {
     "per_channel": (True, False),
-    "weight_steps": (127, 63),
+    "weight_steps": (127, 64),  # The most whose pairs of products fit 16 bits, and what halving a weight gives.
     "weight_zero": (0.5, 0.36, 0.62),
     "int8_weights": (False, True),
 }
