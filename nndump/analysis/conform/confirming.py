@@ -16,6 +16,7 @@ from nndump.analysis.conform.sketching import MOST_WORK, sketch, work
 _ROUNDS = 8
 _POOL = 35  # Cases that are built for each round. Of all that have not run, the most telling do.
 _WITNESSES = 3  # Failing cases, in each of which a test is broken by one change, to see that it then passes.
+_LUCKY_WITNESSES = 18  # As many, where a case may pass by chance.
 _TRIES = 12  # Cases that are built in search of one with some fact.
 _CLOSE = 0.04  # A real number's boundary is found to within this share.
 
@@ -102,11 +103,12 @@ class Confirmer:
         rule, random = self.rule, self.random
         found = self.book.evidence(rule)
         inside, wanted = found.inside(rule.condition), list[Recipe]()
+        bases = _LUCKY_WITNESSES if rule.by_chance else _WITNESSES
         for test in rule.condition.tests:
             if self._is_new(_fact(test)):
                 rest = _without(rule.condition, test)
                 witnesses = [each for each in found.inside(rest).passes if each not in inside.passes]
-                for base in (rule.example, *random.sample(inside.failures, min(len(inside.failures), _WITNESSES - 1))):
+                for base in (rule.example, *random.sample(inside.failures, min(len(inside.failures), bases - 1))):
                     broken = self._breaking(test, base, random.sample(witnesses, min(len(witnesses), _WITNESSES)))
                     wanted += islice((each for each in broken if each not in wanted), 1)
                 for witness in witnesses[:1] if len(witnesses) < _WITNESSES else ():  # It may take several changes.

@@ -81,7 +81,8 @@ class Reviser(Rulebook):
 
     def _shorten(self, rule: Rule) -> None:
         condition, growth = self.covering([rule])
-        if growth < -1e-3 or (rule.by_chance and growth < STRETCH):
+        only_widens = [test[:2] for test in condition.tests] == [test[:2] for test in rule.condition.tests]
+        if growth < -1e-3 or (rule.by_chance and only_widens and growth < STRETCH):
             rule.condition = condition
 
     def _neighbours(self, rule: Rule) -> list[Rule]:
