@@ -48,6 +48,15 @@ class Confirmer:
                 break
             is_calm, first = is_calm or rule.borne_out, ()
 
+    def try_bounds(self) -> None:
+        """The pass that sets a bound may have another reason. So its example is tried there, whatever runs are left."""
+        rule = self.rule
+        for test in (each for each in rule.condition.tests if each.relation in SIDES and self._is_new((each,))):
+            found = self.book.evidence(rule).inside(_without(rule.condition, test))
+            for passed, failed in filter(None, (_ends(found, test, sign) for sign in SIDES[test.relation])):
+                for base in dict.fromkeys((rule.example, failed)):
+                    self.book.run(islice(self._breaking(test, base, [passed]), 1))
+
     def _run(self, recipes: Iterable[Recipe]) -> list[Trial]:
         fresh = [each for each in dict.fromkeys(recipes) if each not in self.book.lab.done]
         trials, step = list[Trial](), self.book.lab.pack if self.rule.symptom is Status.WRONG else 1

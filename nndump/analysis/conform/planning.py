@@ -13,6 +13,7 @@ from nndump.analysis.conform.facts import Facts, subject
 from nndump.analysis.conform.lab import NOT_TAKEN, Trial
 from nndump.analysis.conform.recipes import (
     FUSED,
+    GENERAL,
     MOST_ELEMENTS,
     NEIGHBOURS,
     Invalid,
@@ -257,13 +258,21 @@ def nearest(graph: Graph, layer: Layer, dtype: str) -> Recipe:
     best = Recipe(layer.type, dtype).but(**({"shape": shape} if shape else {}))
     name = function_choice(layer.type)
     best = best.but(**({name: layer.params[name]} if name else {}))
+    names = [name for name in choices_of(layer.type) if name not in NEIGHBOURS and (name != "shape" or not shape)]
+    own = [name for name in names if name not in GENERAL]
+    # One choice may stand in the way of two better ones, so its own are also tried from the last.
+    found = (_approached(best, order, layer, wanted) for order in (names * 2, own[::-1] + names))
+    return min(found, key=lambda recipe: _distance(recipe, wanted))
+
+
+def _approached(best: Recipe, names: Sequence[str], layer: Layer, wanted: Facts) -> Recipe:
     distance = _distance(best, wanted)
-    for _ in range(2):
-        for name, listed in choices_of(layer.type).items():
-            own = [] if name in NEIGHBOURS else [*_own_values(name, listed[0], layer, wanted), *listed]
-            for recipe in dict.fromkeys(best.but(**{name: value}) for value in own if name != "shape" or not shape):
-                if recipe != best and (found := _distance(recipe, wanted)) < distance:
-                    best, distance = recipe, found
+    for name in names:
+        listed = choices_of(layer.type)[name]
+        values = (*_own_values(name, listed[0], layer, wanted), *listed)
+        for recipe in dict.fromkeys(best.but(**{name: value}) for value in values):
+            if recipe != best and (found := _distance(recipe, wanted)) < distance:
+                best, distance = recipe, found
     return best
 
 

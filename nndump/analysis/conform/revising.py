@@ -24,6 +24,11 @@ class Reviser(Rulebook):
         self._settled: dict[Rule, tuple[Condition, int]] = {}  # With the passes that met it at the time.
         self._revisits = Counter[Rule]()
 
+    def reopen(self) -> None:
+        """Exceptions can gather a few at a time. So at the end, each rule that has some is fitted to all cases."""
+        for rule in (each for each in self.rules if self._state(each)[1] > max(each.exceptions, 2)):
+            rule.exceptions, self._settled[rule] = 0, (rule.condition, 0)
+
     def _confirmer(self, rule: Rule) -> Confirmer:
         return Confirmer(self, rule, Random(f"{self._seed} {rule.example.recipe} {rule.runs_left}"))
 
@@ -53,6 +58,8 @@ class Reviser(Rulebook):
             rule.condition, rule.by_chance = condition, any(each.by_chance for each in some)
             rule.runs_left = max(each.runs_left for each in some)
             self.rules = [each for each in self.rules if each not in some[1:]]
+        if rule.symptom is Status.WRONG and not rule.by_chance:
+            self._confirmer(rule).try_bounds()
         self._settled[rule] = self._state(rule)
         for other in self._kin(rule.example):
             if other is not rule and self._is_redundant(other):

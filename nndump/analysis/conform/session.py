@@ -63,6 +63,7 @@ class Session:
         self._use_spare_runs()
         earlier = (bug.example for bug in self.scope.earlier if bug.format == self.lab.form.name)
         self.learner.run(each for each in earlier if each and self._is_wanted(each.type, each.dtype))
+        self.learner.reopen()
         self.learner.learn()
         self._explain()
         self._try_without_names()

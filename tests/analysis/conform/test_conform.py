@@ -345,6 +345,14 @@ def test_a_bug_of_int8_weights_is_known_in_float_models_that_have_them(tmp_path)
         assert nndump.avoid(path, result.output).exit_code == int8_weights
 
 
+def test_a_neighbour_that_fails_by_itself_is_blamed_and_not_the_operator_beside_it():
+    def by_a_vector(graph, layer):
+        return layer.type == "Multiplication" and len(faults.shape(graph, layer, 1)) == 1 < layer.outputs[0].size
+
+    (bug,) = conform(PlantedDevice([(by_a_vector, faults.shifted)]), only="FullyConnected").bugs
+    assert bug.operators == ["Multiplication"]
+
+
 def test_a_case_that_hides_the_fault_adds_no_test_that_a_network_would_miss(tmp_path):
     """After a ReLU there is no negative value, so a wrong slope does not show."""
 
