@@ -146,6 +146,10 @@ class Rulebook:
             passed = np.array(found.inside(condition).passed)
             return _RULE + cost(condition.tests, known) + float(surprise(failed, passed))
 
+        # Sharp rules that have each foretold fresh cases are no accident, so their union may not be less exact.
+        lost = found.inside(condition).passed - sum(found.inside(rule.condition).passed for rule in rules)
+        if len(rules) > 1 and not by_chance and all(rule.borne_out for rule in rules) and lost >= _SMALL_PASS:
+            return condition, np.inf
         before = sum(length(rule.condition, len(own)) for rule, own in zip(rules, insides, strict=True))
         return condition, length(condition, count) - before
 
