@@ -25,7 +25,7 @@ def _condition(omission: str) -> Condition:
 
 
 def try_without_names(lab: Lab, passed: Trial) -> Iterator[Bug]:
-    """One for each omission, whose `cases` is 0 if the device takes it. To decline a file for that is a bug too."""
+    """One for each omission that was judged, with no `cases` if it passes. To decline a file for it is a bug too."""
     made, runner = lab.made(passed.recipe), lab.runner
     copies = runner.edit(lab.saved(made.model)).with_omissions()
     for omission, model in ((name, each) for name, each in copies.items() if runner.is_valid(each, made.source.inputs)):
@@ -33,8 +33,10 @@ def try_without_names(lab: Lab, passed: Trial) -> Iterator[Bug]:
         bare = made._replace(model=model)
         for _ in range(2):
             outcome = lab.run(bare, patient=True)
-            if lab.status(bare, outcome, in_full=True) not in (*FAILURES, Status.DECLINED):
+            status = lab.status(bare, outcome, in_full=True)
+            if status is Status.PASSED:
                 yield bug
+            if status not in (*FAILURES, Status.DECLINED):
                 break
         else:
             error = outcome.error

@@ -412,3 +412,13 @@ def test_a_bug_in_reading_a_file_is_found_avoided_and_seen_to_be_mended(tmp_path
     np.testing.assert_allclose(given.data, litert(bare, [inputs[0].data])[0], atol=1e-6)
     assert conform(NeedsNames([]), against=result.output).verdict.exit_code == 0
     assert [each.name for each in conform(softmaxes(), against=result.output).mended] == [bug.name]
+
+    class LeavesItToTheCpu(NeedsNames):
+        def run(self, model, inputs):
+            try:
+                return super().run(model, inputs)
+            except Crash:
+                return Run(softmaxes().run(model, inputs).outputs, Placement(Where.CPU))
+
+    unseen = conform(LeavesItToTheCpu([]), against=result.output)
+    assert (unseen.mended, [each.name for each in unseen.untested]) == ((), [bug.name])
