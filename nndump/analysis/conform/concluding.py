@@ -67,7 +67,8 @@ def explain(learner: Learner, rule: Rule) -> Explained:
     finding, unreduced = _cause(lab, editor, fault), None
     with suppress(CannotEdit):
         unreduced = Reducer(lab.runner, editor, fault).reproducer(finding)
-    rewrites, others = _rewrites(learner, rule, editor, fault), _others(learner, rule)
+    others = _others(learner, rule)
+    rewrites = _rewrites(lab, rule, others, editor, fault)
     # A mistake may be told in one case and not in another.
     if not is_explained(finding) and others and (found := _failing(lab, others[0], unstable=False, search=True)):
         finding = second if (second := _cause(lab, *found)).fault else finding
@@ -89,9 +90,9 @@ def _others(learner: Learner, rule: Rule) -> list[Trial]:
     return list(dict.fromkeys([*reversed(unlike.values()), *others]))
 
 
-def _rewrites(learner: Learner, rule: Rule, editor: Editor, fault: FailingPiece) -> tuple[Rewrite, ...]:
+def _rewrites(lab: Lab, rule: Rule, others: list[Trial], editor: Editor, fault: FailingPiece) -> tuple[Rewrite, ...]:
     """A form that suits its plainest case may not apply to every other."""
-    lab, found = learner.lab, list[Rewrite]()
+    found = list[Rewrite]()
     mender = Mender(lab.runner, editor)
 
     def search(editor: Editor, fault: FailingPiece) -> bool:
@@ -104,7 +105,7 @@ def _rewrites(learner: Learner, rule: Rule, editor: Editor, fault: FailingPiece)
         return False
 
     if search(editor, fault):
-        for trial in _others(learner, rule)[: _REWRITTEN_CASES - 1]:
+        for trial in others[: _REWRITTEN_CASES - 1]:
             if failing := _failing(lab, trial, unstable=rule.unstable, search=False):
                 search(*failing)
     return tuple(dict.fromkeys(found))

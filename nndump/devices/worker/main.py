@@ -49,7 +49,9 @@ def main(engine: str, *slow_imports: str) -> None:
     os.dup2(2, 1)  # What a runtime prints goes to the log.
     warnings.simplefilter("ignore")  # LiteRT warns whenever it is asked to keep every tensor.
     sys.unraisablehook = lambda _: None  # Its destructor of a delegate that did not load raises, and hides the cause.
-    if [import_module(name) for name in slow_imports]:
+    for name in slow_imports:
+        import_module(name)
+    if slow_imports:
         _fork_again_and_again(replies)
     worker = Worker(runpy.run_path(engine)["Engine"])
     while jobs.peek(1):
